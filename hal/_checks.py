@@ -1,0 +1,17 @@
+"""Checks of arguments that several public functions take."""
+
+import math
+import numbers
+import threading
+
+
+def check_timeout(name: str, seconds: object) -> float:
+    """Return `seconds` as a float, with infinity for no limit."""
+    if seconds is None:
+        return math.inf
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds or None, not {seconds!r}.")
+    limit = float(seconds)
+    if not limit >= 0:
+        raise ValueError(f"{name} must be 0 or more seconds, or None for no limit, not {seconds}.")
+    return math.inf if limit > threading.TIMEOUT_MAX else limit

@@ -1,0 +1,96 @@
+"""Which backend the user asked for: by argument, environment or config file."""
+
+import difflib
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hal.errors import ConfigError
+
+_KEYS = ("backend",)
+_CHOICE = re.compile(r"([a-z0-9_.-]+)(?:\s*:\s*([0-9]{1,9}))?")
+
+
+class Choice(NamedTuple):
+    backend: str
+    device_index: int | None
+    #: Where it was set, to follow the word "by" in a message.
+    origin: str
+
+
+def backend_choice(argument: str | None) -> Choice | None:
+    """Return the setting that wins, or None if the user has made none."""
+    if argument is not None:
+        if not isinstance(argument, str):
+            raise TypeError(f"backend must be a name such as 'name' or 'name:0', not {argument!r}.")
+        return _parse(argument, "the argument to hal.open()", ValueError)
+    if text := os.environ.get("HAL_BACKEND", "").strip():
+        return _parse(text, "HAL_BACKEND", ConfigError)
+    settings, origin = _nearest_settings()
+    text = settings.get("backend", "")
+    if not isinstance(text, str):
+        raise ConfigError(f"backend in {origin} must be a name in quotes, not {text!r}.")
+    return _parse(text, origin, ConfigError) if text.strip() else None
+
+
+def _parse(text: str, origin: str, error: type[Exception]) -> Choice:
+    match = _CHOICE.fullmatch(text.strip().lower())
+    if match is None:
+        raise error(
+            f"{text!r}, set by {origin}, does not name a backend. "
+            "Write 'name' or 'name:index', as in the ids that hal.devices() lists."
+        )
+    return Choice(match[1], None if match[2] is None else int(match[2]), origin)
+
+
+def _nearest_settings() -> tuple[dict[str, Any], str]:
+    try:
+        start = Path.cwd()
+    except FileNotFoundError:
+        return {}, ""
+    for folder in (start, *start.parents):
+        path = folder / "hal.toml"
+        if os.path.isfile(path):
+            return _checked(_load(path), str(path))
+        path = folder / "pyproject.toml"
+        if os.path.isfile(path) and (table := _tool_table(path)) is not None:
+            return _checked(table, f"[tool.hal] of {path}")
+    return {}, ""
+
+
+def _tool_table(path: Path) -> Any:
+    try:
+        tools = _load(path).get("tool")
+    except ConfigError:
+        # A broken pyproject.toml that says nothing about us is not ours to complain of.
+        if os.access(path, os.R_OK) and re.search(rb"tool\s*\.\s*hal\b", path.read_bytes()):
+            raise
+        return None
+    return tools.get("hal") if isinstance(tools, dict) else None
+
+
+def _load(path: Path) -> dict[str, Any]:
+    import tomllib
+
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(
+            f'{path} is not valid TOML: {error}. A setting looks like this: backend = "name"'
+        ) from None
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def _checked(settings: object, origin: str) -> tuple[dict[str, Any], str]:
+    if not isinstance(settings, dict):
+        raise ConfigError(f"{origin} must be a table of settings, not {settings!r}.")
+    for key in settings:
+        if key not in _KEYS:
+            close = difflib.get_close_matches(key.lower(), _KEYS, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"Known keys: {', '.join(_KEYS)}."
+            raise ConfigError(f"{origin} has the unknown key {key!r}. {hint}")
+    return settings, origin

@@ -1,0 +1,72 @@
+"""The exceptions that plughal raises. Bad arguments raise ValueError or TypeError instead."""
+
+__all__ = [
+    "AlreadyExistsError",
+    "BackendUnavailableError",
+    "CallTimeoutError",
+    "ClosedError",
+    "ConfigError",
+    "CorruptDataError",
+    "DeviceLostError",
+    "HalError",
+    "NotFoundError",
+    "OutOfMemoryError",
+    "RemoteError",
+    "WorkerDiedError",
+]
+
+
+class HalError(Exception):
+    """The base of every plughal error."""
+
+
+class ConfigError(HalError):
+    """A setting in the environment or in a config file is wrong."""
+
+
+class BackendUnavailableError(HalError):
+    """The backend that was asked for cannot run here."""
+
+
+class OutOfMemoryError(HalError, MemoryError):
+    """A device, or shared memory, has no room."""
+
+
+class NotFoundError(HalError, LookupError):
+    """Nothing live has that name."""
+
+
+class AlreadyExistsError(HalError):
+    """The name is taken."""
+
+
+class CorruptDataError(HalError):
+    """Stored or received bytes are truncated, damaged, or not ours."""
+
+
+class ClosedError(HalError):
+    """The object has been closed or freed."""
+
+
+class DeviceLostError(HalError):
+    """The device has failed, and must be opened again."""
+
+
+class WorkerDiedError(HalError):
+    """The process that serves the calls has ended."""
+
+    #: As in `subprocess`: the exit code, or minus the signal's number. None if unknown.
+    returncode: int | None = None
+
+
+class CallTimeoutError(HalError, TimeoutError):
+    """A call ran for longer than `call_timeout`."""
+
+
+class RemoteError(HalError):
+    """A method raised an exception that is not one of Python's built-in ones."""
+
+    #: The exception's class, such as "mypackage.errors.BadBatch".
+    remote_type: str = ""
+    #: The traceback in the other process, as text.
+    remote_traceback: str = ""

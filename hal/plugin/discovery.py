@@ -1,0 +1,117 @@
+"""Finding backends by entry point. Each is imported only when it is asked for."""
+
+import difflib
+import functools
+import importlib
+import sys
+from typing import TYPE_CHECKING
+
+from hal.errors import BackendUnavailableError, ConfigError
+from hal.plugin.dispatch import Hooks
+from hal.plugin.handles import Backend
+from hal.plugin.specs import API_VERSION
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+_GROUP = "plughal.backends"
+_host_reference: str | None = None
+
+
+class UnknownBackendError(BackendUnavailableError, ConfigError):
+    """Either a misspelt setting or a missing package: there is no telling which."""
+
+
+def installed() -> dict[str, str]:
+    """Map each installed backend's name to its "module:Class", importing none of them."""
+    return {entry.name.lower(): entry.value for entry in _entry_points()}
+
+
+def find_backend(name: str, origin: str) -> type[Backend]:
+    references = installed()
+    if name not in references:
+        close = difflib.get_close_matches(name, references, n=1)
+        hint = f"Did you mean {close[0]!r}?" if close else "Install its package, or pick another."
+        raise UnknownBackendError(
+            f"Backend {name!r}, set by {origin}, is not installed "
+            f"(installed: {', '.join(sorted(references)) or 'none'}). {hint}"
+        )
+    return load_backend(references[name])
+
+
+def load_backend(reference: str) -> type[Backend]:
+    if sys.platform != "linux":
+        raise BackendUnavailableError(
+            f"plughal runs on Linux only, and this is {sys.platform}. "
+            "Use a Linux container, a virtual machine or WSL 2."
+        )
+    module, _, attribute = reference.partition(":")
+    try:
+        found: object = importlib.import_module(module.strip())
+        found = functools.reduce(getattr, attribute.strip().split("."), found)
+    except BackendUnavailableError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise BackendUnavailableError(
+            f"Backend {reference} failed to load: {type(error).__name__}: {error}. "
+            "Reinstall or remove its package."
+        ) from error
+    if not (isinstance(found, type) and issubclass(found, Backend)):
+        raise BackendUnavailableError(
+            f"Backend {reference} is not a subclass of hal.plugin.Backend. "
+            "Correct its package's entry point."
+        )
+    version = getattr(found, "api_version", None)
+    if version != API_VERSION:
+        raise BackendUnavailableError(
+            f"Backend {reference} declares hook API version {version}, but this plughal has "
+            f"version {API_VERSION}. Install matching releases of the two."
+        )
+    return found
+
+
+def new_hooks(backend: type[Backend]) -> Hooks:
+    """Make an instance of `backend`, with a plugin manager of its own."""
+    return Hooks(backend(), lambda: load_backend(host_reference())())
+
+
+@functools.cache
+def host_hooks() -> Hooks:
+    """The hooks that serve this process's bundles and workers."""
+    return new_hooks(load_backend(host_reference()))
+
+
+def host_reference() -> str:
+    """The "module:Class" of the host backend."""
+    global _host_reference
+    if _host_reference is None:
+        _host_reference = _find_host()
+    return _host_reference
+
+
+def adopt_host(reference: str) -> None:
+    """Use the same host backend as the parent process, which also saves the search."""
+    global _host_reference
+    _host_reference = reference
+
+
+def _find_host() -> str:
+    # Try those that ship with the core first, so that no other backend is imported.
+    entries = sorted(_entry_points(), key=lambda e: e.dist is None or e.dist.name != "plughal")
+    failure = None
+    for entry in entries:
+        try:
+            if load_backend(entry.value).is_host:
+                return entry.value
+        except BackendUnavailableError as error:
+            failure = failure or error
+    raise failure or BackendUnavailableError(
+        "No host backend is installed. plughal finds backends by entry point, so install it "
+        "with `pip install .` instead of putting its folder on the path."
+    )
+
+
+def _entry_points() -> "list[EntryPoint]":
+    from importlib.metadata import entry_points  # slow to import, and workers do without it
+
+    return list(entry_points(group=_GROUP))

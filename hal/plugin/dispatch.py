@@ -1,0 +1,126 @@
+"""Hook calls: straight to the backend, or through pluggy while a plugin wraps them."""
+
+import contextlib
+import os
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pluggy
+
+from hal.errors import BackendUnavailableError
+from hal.plugin.handles import Backend
+from hal.plugin.specs import HOOK_SETS, HookSpecs
+
+_NAMES = tuple(name for name in vars(HookSpecs) if name.startswith("hal_"))
+_lock = threading.RLock()
+_wrappers: list[object] = []
+_live: "weakref.WeakSet[Hooks]" = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+class Hooks(HookSpecs):
+    """One backend instance's hooks, to be called with positional arguments.
+
+    Look a hook up at each use: `wrap` may rebind it.
+    """
+
+    def __init__(self, backend: Backend, host: Callable[[], Backend]) -> None:
+        self._manager = _new_manager()
+        try:
+            self._manager.register(backend)
+            self._manager.check_pending()
+        except pluggy.PluginValidationError as error:
+            raise _faulty(backend, str(error)) from error
+        missing = [name for name in _NAMES if not self._caller(name).get_hookimpls()]
+        _check_complete(backend, missing)
+        if missing:
+            # Register only the gaps: under `firstresult`, a hook that returns None would go on
+            # to run in the host backend as well.
+            fallback = host()
+            gaps = types.ModuleType("host")
+            vars(gaps).update({name: getattr(fallback, name) for name in missing})
+            self._manager.register(gaps)
+        with _lock:
+            for wrapper in _wrappers:
+                self._manager.register(wrapper, str(id(wrapper)))
+            self._bind()
+            _live.add(self)
+
+    def _caller(self, name: str) -> pluggy.HookCaller:
+        caller: pluggy.HookCaller = getattr(self._manager.hook, name)
+        return caller
+
+    def _bind(self) -> None:
+        for name in _NAMES:
+            setattr(self, name, _fastest_route(self._caller(name)))
+
+
+@contextlib.contextmanager
+def wrap(plugin: object) -> Iterator[None]:
+    """Run `plugin`'s hook implementations around every backend's in this process, for a block.
+
+    It applies to devices and workers that are open already, too.
+    """
+    check = _new_manager()
+    try:
+        check.register(plugin)
+        check.check_pending()
+    except pluggy.PluginValidationError as error:
+        raise ValueError(f"{plugin!r} does not fit the hook specs: {error}") from error
+    with _lock:
+        if any(plugin is other for other in _wrappers):
+            raise ValueError(f"{plugin!r} is already wrapping the hooks.")
+        _wrappers.append(plugin)
+        for hooks in _live:
+            hooks._manager.register(plugin, str(id(plugin)))
+            hooks._bind()
+    try:
+        yield
+    finally:
+        with _lock:
+            _wrappers[:] = [other for other in _wrappers if other is not plugin]
+            for hooks in _live:
+                hooks._manager.unregister(plugin)
+                hooks._bind()
+
+
+def _new_manager() -> pluggy.PluginManager:
+    manager = pluggy.PluginManager("hal")
+    manager.add_hookspecs(HookSpecs)
+    return manager
+
+
+def _fastest_route(caller: pluggy.HookCaller) -> Callable[..., Any]:
+    assert caller.spec is not None
+    names = caller.spec.argnames
+    first, *others = caller.get_hookimpls()
+    # A call through pluggy costs some forty times a direct one.
+    if not others and first.argnames == names:
+        return first.function
+    return lambda *arguments: caller(**dict(zip(names, arguments)))
+
+
+def _check_complete(backend: Backend, missing: list[str]) -> None:
+    required = _NAMES if backend.is_host else ("hal_devices",)
+    if absent := [name for name in required if name in missing]:
+        raise _faulty(backend, f"it lacks {', '.join(absent)}")
+    for hook_set in HOOK_SETS:
+        names = [f"hal_{name}" for name in hook_set]
+        absent = [name for name in names if name in missing]
+        if 0 < len(absent) < len(names):
+            present = next(name for name in names if name not in absent)
+            raise _faulty(backend, f"it has {present}, so it also needs {', '.join(absent)}")
+
+
+def _faulty(backend: Backend, reason: str) -> BackendUnavailableError:
+    cls = type(backend)
+    return BackendUnavailableError(
+        f"{cls.__module__}.{cls.__qualname__} does not fit the hook specs: {reason}. "
+        "Update its package, or report this to its authors."
+    )

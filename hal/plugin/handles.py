@@ -1,0 +1,101 @@
+"""The objects that pass between the core and a backend."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+#: A flat, contiguous array of bytes.
+Bytes: TypeAlias = "np.ndarray[tuple[int, ...], np.dtype[np.uint8]]"
+#: "host" memory is mapped, "device" memory may be, and "storage" is never touched by the host.
+Kind: TypeAlias = Literal["device", "host", "storage"]
+#: One stretch of a copy: (source offset, target offset, size), in bytes.
+Region: TypeAlias = tuple[int, int, int]
+
+
+class Backend:
+    """The base of a backend. Its entry point in the group `plughal.backends` names the subclass.
+
+    The core makes one instance for each open device, with no arguments. Making one must be cheap:
+    reach for the driver in `hal_devices` and `hal_open`.
+    """
+
+    #: The hook API version that the backend was written for. Write the number itself.
+    api_version: ClassVar[int]
+    #: When the user names no backend, the highest one that has a real device wins.
+    priority: ClassVar[int] = 0
+    #: The host backend serves bundles, workers, and each hook that another backend leaves out.
+    is_host: ClassVar[bool] = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceInfo:
+    """A device that can be opened."""
+
+    #: The backend's entry point name.
+    backend: str
+    #: The device's number within its backend.
+    index: int
+    name: str
+    #: Total memory, in bytes.
+    memory: int
+    #: A driver that imitates a device on the CPU. It is opened only when asked for by name.
+    software: bool = False
+
+    @property
+    def id(self) -> str:
+        """What `hal.open` takes: "backend:index"."""
+        return f"{self.backend}:{self.index}"
+
+
+@dataclass(frozen=True)
+class BundleInfo:
+    """A live bundle. `nbytes` is the shared memory that it takes, metadata included."""
+
+    name: str
+    nbytes: int
+
+
+class Memory:
+    """One allocation. A backend subclasses this to add its own handles."""
+
+    def __init__(self, nbytes: int, view: "Bytes | None" = None) -> None:
+        self.nbytes = nbytes
+        #: The bytes, if the host can read and write them directly; otherwise the core stages.
+        self.view = view
+
+
+class Descriptor:
+    """Owns a file descriptor, and closes it when dropped, so that no error path leaks one."""
+
+    __slots__ = ("_number",)
+
+    def __init__(self, number: int) -> None:
+        self._number = number
+
+    def fileno(self) -> int:
+        return self._number
+
+    # `os` may be gone by the time that this runs at interpreter exit.
+    def close(self, _close: Callable[[int], None] = os.close) -> None:
+        number, self._number = self._number, -1
+        if number >= 0:
+            _close(number)
+
+    __del__ = close
+
+    def __enter__(self) -> int:
+        return self._number
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Export(NamedTuple):
+    """What another process needs in order to import some memory."""
+
+    #: At most 255 bytes, whose meaning is the backend's own.
+    token: bytes
+    descriptor: Descriptor | None = None

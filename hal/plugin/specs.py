@@ -1,0 +1,233 @@
+# mypy: disable-error-code="empty-body"
+"""The hook specs: the contract between the core and a backend."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pluggy
+
+from hal.plugin.handles import (
+    BundleInfo,
+    Bytes,
+    Descriptor,
+    DeviceInfo,
+    Export,
+    Kind,
+    Memory,
+    Region,
+)
+
+API_VERSION = 1
+
+hookimpl = pluggy.HookimplMarker("hal")
+_hookspec = pluggy.HookspecMarker("hal")(firstresult=True)
+
+#: The hooks of a set take each other's handles, so a backend implements all of a set or none.
+HOOK_SETS = (
+    ("alloc", "free", "copy", "fill", "barrier", "stream", "drop", "record", "wait", "sync"),
+    ("export", "import"),
+    ("listen", "accept", "connect", "send", "recv", "hang_up"),
+    ("create", "write", "commit", "release", "attach", "unlink", "list", "collect"),
+)
+
+
+class HookSpecs:
+    """Every hook, with its contract.
+
+    The core checks arguments first: ranges are in bounds, sizes are positive, handles are live.
+    It calls one device's hooks from any thread, but one at a time. The hooks of the host backend
+    that serve workers and bundles are called concurrently.
+
+    A failure raises an error from `hal.errors` and leaves nothing behind. Handles are any object
+    but None. A timeout is in seconds, and may be 0 or infinite.
+    """
+
+    # Discovery
+
+    @_hookspec
+    def hal_devices(self) -> list[DeviceInfo]:
+        """List the backend's devices, best first.
+
+        Raises BackendUnavailableError, with the reason and the remedy, if it cannot run here.
+        """
+
+    @_hookspec
+    def hal_open(self, info: DeviceInfo) -> None:
+        """Tie this instance to one of the devices that `hal_devices` listed."""
+
+    @_hookspec
+    def hal_close(self) -> None:
+        """Let go of the device. Its memory has been freed and its streams dropped."""
+
+    # Memory
+
+    @_hookspec
+    def hal_alloc(self, nbytes: int, kind: Kind, exportable: bool) -> Memory:
+        """Allocate `nbytes`, aligned to 64 or better, with undefined contents.
+
+        "host" memory must have a `view`. The host uses a view only while no queued work conflicts
+        with it, and expects it to be coherent. Raises OutOfMemoryError.
+        """
+
+    @_hookspec
+    def hal_free(self, memory: Memory) -> None:
+        """Free allocated or imported memory. No queued work touches it any more.
+
+        The host backend must keep it mapped for as long as an array made from its view lives.
+        """
+
+    # Copy
+
+    @_hookspec
+    def hal_copy(
+        self, stream: Any, source: Memory, target: Memory, regions: Sequence[Region]
+    ) -> None:
+        """Queue a copy of each region. They have any byte offset and size, and do not overlap."""
+
+    @_hookspec
+    def hal_fill(self, stream: Any, target: Memory, offset: int, nbytes: int, item: bytes) -> None:
+        """Queue a fill with `item` repeated. `nbytes` is a multiple of its length."""
+
+    # Barrier
+
+    @_hookspec
+    def hal_barrier(self, stream: Any) -> None:
+        """Make later work on `stream` wait for its earlier work, and see what that wrote.
+
+        Between barriers a backend may run a stream's commands in any order, or at once.
+        """
+
+    # Stream sync
+
+    @_hookspec
+    def hal_stream(self) -> Any:
+        """Return a new stream."""
+
+    @_hookspec
+    def hal_drop(self, stream: Any) -> None:
+        """Destroy a stream whose work has finished. Its events are not used again."""
+
+    @_hookspec
+    def hal_record(self, stream: Any) -> Any:
+        """Return an event that completes once all work now queued on `stream` has.
+
+        Does not block. Work that the backend has been batching must be submitted, so that waiting
+        on the event cannot hang. The core releases an event by dropping it.
+        """
+
+    @_hookspec
+    def hal_wait(self, stream: Any, event: Any) -> None:
+        """Make later work on `stream` wait for `event`, and see what it covers. Does not block."""
+
+    @_hookspec
+    def hal_sync(self, event: Any, timeout: float) -> bool:
+        """Wait for `event`, and say whether it completed. If so, the host sees what it covers.
+
+        The core waits in short slices, so a wait that blocks signals is fine.
+        """
+
+    # IPC messaging: memory
+
+    @_hookspec
+    def hal_export(self, memory: Memory) -> Export:
+        """Describe exportable memory for other processes. Called at most once an allocation."""
+
+    @_hookspec
+    def hal_import(self, export: Export) -> Memory:
+        """Open memory that another process exported. The descriptor stays the caller's.
+
+        `export` comes from outside: check it, and raise CorruptDataError if it is wrong.
+        """
+
+    @_hookspec
+    def hal_lease(self, memory: Memory, nbytes: int) -> Bytes:
+        """Return a new writable array over the start of imported memory. Host backend only.
+
+        It is the `base` of every array made from it, so its death says that they are all gone. It
+        outlives `hal_free` and the exporter. A forked child gets a private copy of its bytes.
+        """
+
+    # IPC messaging: channels
+
+    @_hookspec
+    def hal_listen(self) -> tuple[Any, str]:
+        """Return a new listener, and the address by which another process connects to it."""
+
+    @_hookspec
+    def hal_accept(self, listener: Any, pid: int, timeout: float) -> Any | None:
+        """Return a channel to process `pid`, or None if it has not connected yet.
+
+        Any other process is turned away.
+        """
+
+    @_hookspec
+    def hal_connect(self, address: str) -> Any:
+        """Return a channel to the listener at `address`. Raises NotFoundError if there is none."""
+
+    @_hookspec
+    def hal_send(self, channel: Any, data: bytes, descriptor: Descriptor | None) -> None:
+        """Send one message of 1 to 1,024 bytes, and a duplicate of the descriptor.
+
+        Messages arrive whole and in order, and the receiver sees all that the sender wrote to
+        shared memory beforehand. Up to 64 unread messages never block. Raises ClosedError if the
+        peer has gone. One thread may send while another receives.
+        """
+
+    @_hookspec
+    def hal_recv(self, channel: Any, timeout: float) -> tuple[bytes, Descriptor | None] | None:
+        """Return the next message, or None if none came in time.
+
+        Once the peer has hung up or died, and its messages have been read, every call raises
+        ClosedError, even if a child of the peer lives on. Ctrl-C interrupts the wait, and a long
+        wait uses no CPU. A descriptor that this process has no room for arrives as None.
+        """
+
+    @_hookspec
+    def hal_hang_up(self, endpoint: Any) -> None:
+        """Close a channel or a listener. In a forked child they are all closed already."""
+
+    # Named memory: host backend only
+
+    @_hookspec
+    def hal_create(self, name: str, nbytes: int, replace: bool) -> Any:
+        """Return a draft of `nbytes`, which no other process can see yet.
+
+        Raises OutOfMemoryError, after collecting dead bundles, or AlreadyExistsError if
+        `hal_commit` would as things stand.
+        """
+
+    @_hookspec
+    def hal_write(self, draft: Any, offset: int, pieces: Sequence[Any]) -> None:
+        """Write C-contiguous arrays and bytes end to end. Raises OutOfMemoryError."""
+
+    @_hookspec
+    def hal_commit(self, draft: Any, persist: bool) -> None:
+        """Give the draft its name, in one step. This process then holds it until `hal_release`.
+
+        Raises AlreadyExistsError if the name's bundle persists or is held by its publisher, unless
+        the draft was created with `replace`. A forked child holds nothing.
+        """
+
+    @_hookspec
+    def hal_release(self, draft: Any) -> None:
+        """Discard a draft, or stop holding a committed one. May be called twice."""
+
+    @_hookspec
+    def hal_attach(self, name: str, private: bool) -> "Bytes | None":
+        """Map a live bundle, page-aligned, or return None if there is none.
+
+        The array is read-only, or copy-on-write if `private`. This process is a reader until the
+        array and all that were made from it are gone.
+        """
+
+    @_hookspec
+    def hal_unlink(self, name: str) -> bool:
+        """Remove the name, and say whether a live bundle had it. Readers keep their memory."""
+
+    @_hookspec
+    def hal_list(self) -> list[BundleInfo]:
+        """List the live bundles: those that persist, or have a publisher or a reader."""
+
+    @_hookspec
+    def hal_collect(self) -> int:
+        """Remove the bundles that are not live, and return their total size."""

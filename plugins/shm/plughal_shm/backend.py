@@ -1,0 +1,12 @@
+"""The backend class that the entry point names."""
+
+from hal.plugin import Backend
+from plughal_shm.channel import ChannelHooks
+from plughal_shm.device import DeviceHooks
+from plughal_shm.exchange import ExchangeHooks
+from plughal_shm.store import StoreHooks
+
+
+class ShmBackend(DeviceHooks, ExchangeHooks, ChannelHooks, StoreHooks, Backend):
+    api_version = 1
+    is_host = True

@@ -1,0 +1,172 @@
+"""A bundle's file, from its first byte until its publisher lets go."""
+
+import atexit
+import contextlib
+import errno
+import fcntl
+import os
+import stat
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from hal.errors import HalError, OutOfMemoryError
+from hal.plugin import Descriptor
+from plughal_shm import locks, system
+from plughal_shm.folder import Folder, bundle_name
+from plughal_shm.headroom import check_headroom, format_size
+
+_IOV_MAX = 1024
+
+#: Held against fork, so that no child is born with a publisher's lock that we do not know of.
+_guard = threading.RLock()
+_writing: set["Draft"] = set()
+_held: dict[tuple[str, bytes], "Draft"] = {}
+
+
+class Draft:
+    def __init__(self, folder: Folder, file: bytes, nbytes: int, replace: bool) -> None:
+        self._path, self._file, self._nbytes, self._replace = folder.path, file, nbytes, replace
+        self._subject = f"Bundle {bundle_name(file)!r}"
+        self._pin: int | None = None
+        with _guard:
+            self._descriptor: Descriptor = folder.create()
+            _writing.add(self)
+        self._status = os.fstat(self._descriptor.fileno())
+
+    def reserve(self) -> None:
+        """Check that there is room, collecting dead bundles if there is not."""
+        try:
+            self._check_room()
+        except OutOfMemoryError:
+            sweep(self._path)
+            self._check_room()
+        os.ftruncate(self._descriptor.fileno(), self._nbytes)
+
+    def _check_room(self) -> None:
+        if self._nbytes > (free := self._free_space()):
+            raise self._no_space(free)
+        try:
+            fcntl.fcntl(self._descriptor, system.F_GET_SEALS)
+        except OSError:
+            return  # not a file system in memory
+        check_headroom(self._subject, self._nbytes)
+
+    def _free_space(self) -> float:
+        space = os.fstatvfs(self._descriptor.fileno())
+        return space.f_bavail * space.f_frsize if space.f_blocks else float("inf")
+
+    def _no_space(self, free: float) -> OutOfMemoryError:
+        return OutOfMemoryError(
+            f"{self._subject} needs {format_size(self._nbytes)}, but "
+            f"{os.path.dirname(self._path)} has {format_size(int(free))} free. "
+            "In Docker, raise --shm-size; or set HAL_SHM_DIR to a larger folder."
+        )
+
+    def write(self, offset: int, pieces: Sequence[Any]) -> None:
+        # Not through a mapping: that is half as fast, and a full folder would be SIGBUS.
+        for start in range(0, len(pieces), _IOV_MAX):
+            batch = list(pieces[start : start + _IOV_MAX])
+            while batch:
+                written = self._write_some(batch, offset)
+                offset += written
+                batch = _unwritten(batch, written)
+
+    def _write_some(self, batch: list[Any], offset: int) -> int:
+        while True:
+            try:
+                return os.pwritev(self._descriptor.fileno(), batch, offset)
+            except OSError as error:
+                if error.errno != errno.ENOSPC:
+                    raise
+            # Another process took the room after we had checked.
+            if not sweep(self._path):
+                ours = os.fstat(self._descriptor.fileno()).st_blocks * 512
+                raise self._no_space(self._free_space() + ours)
+
+    def commit(self, persist: bool) -> None:
+        descriptor = self._descriptor.fileno()
+        os.fchmod(descriptor, 0o600 | (stat.S_ISVTX if persist else 0))
+        locks.try_lock(descriptor, locks.PUBLISHER)  # nobody else can have it open yet
+        # A bundle that persists needs no holder, who would keep its memory past `unlink`.
+        if not persist:
+            with _guard:
+                self._pin = locks.pin(descriptor, inheritable=False)
+        with Folder(self._path) as folder:
+            folder.link(descriptor, self._file, self._replace)
+            with _guard:
+                self._descriptor.close()
+                _writing.discard(self)
+                release_if_displaced(folder, self._file)
+                if not persist and folder.leads_to(self._file, self._status):
+                    _held[self._path, self._file] = self
+                    return
+        self.release()
+
+    def release(self) -> None:
+        with _guard:
+            self._descriptor.close()
+            _writing.discard(self)
+            if _held.get((self._path, self._file)) is self:
+                del _held[self._path, self._file]
+            pin, self._pin = self._pin, None
+        if pin is not None:
+            let_go(pin, self._path, self._file)
+
+
+def let_go(pin: int, path: str, file: bytes) -> None:
+    """Stop using a bundle, and remove it if nobody else does."""
+    locks.unpin(pin)
+    # This runs in finalizers, and what it fails to remove is collected later.
+    with contextlib.suppress(OSError, HalError):
+        if os.path.isdir(path):
+            with Folder(path) as folder:
+                if (opened := folder.open(file)) is not None:
+                    with opened as descriptor:
+                        folder.collect(file, descriptor)
+
+
+def release_if_displaced(folder: Folder, file: bytes) -> None:
+    """Let go of a bundle of ours that has lost its name, so that its memory can go."""
+    draft = _held.get((folder.path, file))
+    if draft is not None and not folder.leads_to(file, draft._status):
+        draft.release()
+
+
+def sweep(path: str) -> int:
+    """Free all the dead memory in a folder, and return the size of the files removed."""
+    with Folder(path) as folder:
+        for _, file in list(_held):
+            release_if_displaced(folder, file)
+        return sum(folder.collect(file, descriptor) for file, descriptor in folder.files())
+
+
+def _unwritten(batch: list[Any], written: int) -> list[Any]:
+    """Return what is left after a write, which stops at 2 GiB or when the folder is full."""
+    for index, piece in enumerate(batch):
+        size = len(piece) if type(piece) is bytes else piece.nbytes
+        if written < size:
+            flat = piece if type(piece) is bytes else piece.reshape(-1).view("u1")
+            return [flat[written:], *batch[index + 1 :]]
+        written -= size
+    return []
+
+
+@atexit.register
+def _release_all() -> None:
+    for draft in list(_held.values()):
+        draft.release()
+
+
+def _disown_all() -> None:
+    for draft in (*_writing, *_held.values()):
+        draft._descriptor.close()
+        draft._pin = None  # not inherited
+    _writing.clear()
+    _held.clear()
+    _guard.release()
+
+
+os.register_at_fork(
+    before=_guard.acquire, after_in_parent=_guard.release, after_in_child=_disown_all
+)

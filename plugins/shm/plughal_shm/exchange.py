@@ -1,0 +1,98 @@
+"""Memory that passes between processes: sealed memfds, which go with their last mapping."""
+
+import fcntl
+import mmap
+import os
+import threading
+import weakref
+
+import numpy as np
+
+from hal.errors import CorruptDataError
+from hal.plugin import Bytes, Descriptor, Export, Memory, hookimpl
+from plughal_shm import system
+
+_MAP_POPULATE = getattr(mmap, "MAP_POPULATE", 0)
+
+
+class _SharedMemory(Memory):
+    def __init__(self, descriptor: int, nbytes: int) -> None:
+        flags = mmap.MAP_SHARED | _MAP_POPULATE
+        mapping = system.Mapping(descriptor, nbytes, system.READ_WRITE, flags)
+        super().__init__(nbytes, mapping.array())
+        self.descriptor: Descriptor | None = None
+
+
+def allocate_shared(nbytes: int) -> Memory:
+    with system.explained("allocate shared memory", nbytes):
+        descriptor = system.memfd(b"plughal")
+        # Reserve now: touching an unbacked page later would be SIGBUS, not an exception.
+        os.posix_fallocate(descriptor.fileno(), 0, nbytes)
+        fcntl.fcntl(descriptor, system.F_ADD_SEALS, system.SEAL_SHRINK | system.SEAL_GROW)
+        memory = _SharedMemory(descriptor.fileno(), nbytes)
+    memory.descriptor = descriptor
+    return memory
+
+
+class ExchangeHooks:
+    @hookimpl
+    def hal_export(self, memory: _SharedMemory) -> Export:
+        descriptor, memory.descriptor = memory.descriptor, None
+        return Export(b"memfd", descriptor)
+
+    @hookimpl
+    def hal_import(self, export: Export) -> Memory:
+        if export.token != b"memfd" or export.descriptor is None:
+            raise CorruptDataError(
+                "Shared memory arrived without its descriptor. "
+                "If this process has run out of them, raise `ulimit -n`."
+            )
+        descriptor = export.descriptor.fileno()
+        try:
+            seals = fcntl.fcntl(descriptor, system.F_GET_SEALS)
+        except OSError:
+            seals = 0
+        nbytes = os.fstat(descriptor).st_size
+        # Unsealed, it could be cut short under our mapping.
+        if not seals & system.SEAL_SHRINK or not nbytes:
+            raise CorruptDataError("The descriptor that arrived is not sealed shared memory.")
+        with system.explained("map shared memory", nbytes):
+            return _SharedMemory(descriptor, nbytes)
+
+    @hookimpl
+    def hal_lease(self, memory: _SharedMemory, nbytes: int) -> Bytes:
+        assert memory.view is not None
+        # Through a memoryview, since NumPy would make a plain slice's views skip it as their base.
+        lease = np.frombuffer(memory.view.data, np.uint8, nbytes)
+        _leases[id(lease)] = lease
+        return lease
+
+
+# A forked child would share leased pages with its parent: it would see the parent's writes, and
+# later the next call's data. So it gets a copy, taken before the parent can go on.
+_leases: "weakref.WeakValueDictionary[int, Bytes]" = weakref.WeakValueDictionary()
+_forking = threading.local()
+
+
+def _copy_leases() -> None:
+    _forking.copies = copies = []
+    for reference in _leases.valuerefs():
+        if (lease := reference()) is not None:
+            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+            copy = system.Mapping(-1, lease.nbytes, system.READ_WRITE, flags)
+            copy.array()[...] = lease
+            copies.append((copy, lease))
+
+
+def _drop_copies() -> None:
+    _forking.copies = []
+
+
+def _adopt_copies() -> None:
+    for copy, lease in _forking.copies:
+        copy.move_to(lease.ctypes.data)
+    _leases.clear()
+    _drop_copies()
+
+
+os.register_at_fork(before=_copy_leases, after_in_parent=_drop_copies, after_in_child=_adopt_copies)

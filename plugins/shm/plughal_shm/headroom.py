@@ -1,0 +1,71 @@
+"""How much more memory this process can take.
+
+Past a cgroup's limit, or the machine's, the kernel kills a process instead of failing its call. So
+large requests are checked first.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from hal.errors import OutOfMemoryError
+
+_PROC = Path("/proc")
+_CGROUPS = Path("/sys/fs/cgroup")
+#: Reading the limits would take longer than a smaller request itself.
+_WORTH_CHECKING = 8 << 20
+_CGROUP_REMEDY = "Raise the limit (in Docker, --memory), or free some memory."
+
+
+def format_size(nbytes: int) -> str:
+    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if nbytes >= 10 << shift:
+            return f"{nbytes / (1 << shift):.0f} {unit}"
+    return f"{nbytes} bytes"
+
+
+def check_headroom(subject: str, nbytes: int) -> None:
+    if nbytes < _WORTH_CHECKING:
+        return
+    for free, owner, remedy in _limits(nbytes):
+        if nbytes > free:
+            raise OutOfMemoryError(
+                f"{subject} needs {format_size(nbytes)}, "
+                f"but {owner} has {format_size(max(free, 0))} free. {remedy}"
+            )
+
+
+def _limits(nbytes: int) -> Iterator[tuple[int, str, str]]:
+    machine = _table(_PROC / "meminfo")
+    if "MemAvailable:" in machine:
+        free = (machine["MemAvailable:"] + machine.get("SwapFree:", 0)) * 1024
+        yield free, "this machine", "Free some memory."
+    for line in _text(_PROC / "self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers:
+            root, limit_file, usage_file, prefix = _CGROUPS, "max", "current", ""
+        elif "memory" in controllers.split(","):
+            root, prefix = _CGROUPS / "memory", "total_"
+            limit_file, usage_file = "limit_in_bytes", "usage_in_bytes"
+        else:
+            continue
+        own = Path(path.lstrip("/"))
+        for group in (root / part for part in (own, *own.parents)):
+            limit = _text(group / f"memory.{limit_file}").strip()
+            usage = _text(group / f"memory.{usage_file}").strip() if limit.isdigit() else ""
+            if usage.isdigit() and (free := int(limit) - int(usage)) < nbytes:
+                # The kernel drops cached files before it kills.
+                stat = _table(group / "memory.stat")
+                free += sum(stat.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
+                yield free, f"the memory limit of {group}", _CGROUP_REMEDY
+
+
+def _table(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _text(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="surrogateescape")
+    except OSError:
+        return ""

@@ -1,0 +1,66 @@
+"""Who is using a bundle's file, as open-file-description locks on three of its bytes.
+
+The kernel drops a lock when its holder dies, however it dies, and a lock can be looked at without
+being taken. A mapping keeps one as well as a descriptor does, so a holder needs no descriptor.
+Locks are never undone by hand, since a forked child may share them.
+"""
+
+import fcntl
+import mmap
+import struct
+from typing import NamedTuple
+
+from plughal_shm import system
+
+_F_OFD_GETLK, _F_OFD_SETLK = 36, 37
+_FLOCK = struct.Struct("hhqqi4x")
+_MADV_DONTFORK = 10
+
+
+class Lock(NamedTuple):
+    mode: int
+    start: int
+    length: int
+
+
+#: Shared by the publisher and every reader: the bundle is live.
+READER = Lock(fcntl.F_RDLCK, 0, 1)
+#: Bytes 0 and 1: the bundle is live, and its name is taken.
+PUBLISHER = Lock(fcntl.F_RDLCK, 0, 2)
+#: The right to replace or remove the name that leads to this file.
+RENAMER = Lock(fcntl.F_WRLCK, 2, 1)
+#: The same right, granted only while nobody uses the file.
+COLLECTOR = Lock(fcntl.F_WRLCK, 0, 3)
+
+
+def try_lock(descriptor: int, lock: Lock) -> bool:
+    try:
+        fcntl.fcntl(descriptor, _F_OFD_SETLK, _FLOCK.pack(lock.mode, 0, lock.start, lock.length, 0))
+    except (BlockingIOError, PermissionError):
+        return False
+    return True
+
+
+def has_users(descriptor: int) -> bool:
+    return _is_shared(descriptor, 0)
+
+
+def has_publisher(descriptor: int) -> bool:
+    return _is_shared(descriptor, 1)
+
+
+def _is_shared(descriptor: int, byte: int) -> bool:
+    found = fcntl.fcntl(descriptor, _F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, byte, 1, 0))
+    return bool(_FLOCK.unpack(found)[0] == fcntl.F_RDLCK)
+
+
+def pin(descriptor: int, *, inheritable: bool) -> int:
+    """Keep the descriptor's locks past its closing, until `unpin` is given the result."""
+    address = system.map_pages(descriptor, 1, system.PROT_NONE, mmap.MAP_SHARED)
+    if not inheritable:
+        system.advise(address, 1, _MADV_DONTFORK)
+    return address
+
+
+def unpin(address: int) -> None:
+    system.unmap_pages(address, 1)
