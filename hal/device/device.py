@@ -1,0 +1,87 @@
+"""The device."""
+
+from typing import Any, Self, get_args
+
+from hal.device import transfers
+from hal.device.checks import as_shape, device_dtype
+from hal.device.context import Context
+from hal.device.stream import Stream
+from hal.device.tensor import Tensor
+from hal.device.timeline import Timeline
+from hal.plugin import DeviceInfo, HookSpecs, Kind
+from hal.tree.arrays import Shape
+
+
+class Device:
+    """An open device, from `hal.open`. Thread-safe. Closing it frees its tensors."""
+
+    def __init__(self, hooks: HookSpecs, info: DeviceInfo) -> None:
+        hooks.hal_open(info)
+        self._context = Context(hooks, info)
+        self._default = self._context.new_timeline()
+
+    @property
+    def info(self) -> DeviceInfo:
+        return self._context.info
+
+    def put(self, tree: Any, *, stream: Stream | None = None) -> Any:
+        """Return the same tree with each array a `Tensor`. The source may be changed at once."""
+        return transfers.put(self, tree, stream)
+
+    def get(self, tree: Any, out: Any = None, *, stream: Stream | None = None) -> Any:
+        """Return the same tree with each tensor a NumPy array, or fill the arrays of `out`."""
+        self._timeline_of(stream)
+        return transfers.get(self, tree, out, stream)
+
+    def empty(self, shape: int | Shape, dtype: Any, kind: Kind = "device") -> Tensor:
+        """Return a tensor with undefined contents.
+
+        A "device" tensor is staged to and from the host if need be, a "host" one is mapped, and a
+        "storage" one is for the device alone.
+        """
+        sizes = as_shape(shape)
+        if min(sizes, default=0) < 0:
+            raise ValueError(f"A shape cannot have a negative size, as {sizes} does.")
+        if kind not in get_args(Kind):
+            raise ValueError(f"kind must be one of {get_args(Kind)}, not {kind!r}.")
+        return Tensor._allocate(self, device_dtype(dtype), sizes, kind)
+
+    def zeros(
+        self, shape: int | Shape, dtype: Any, kind: Kind = "device", *, stream: Stream | None = None
+    ) -> Tensor:
+        """Like `empty`, with every byte zero."""
+        tensor = self.empty(shape, dtype, kind)
+        tensor._fill(b"\0", stream)
+        return tensor
+
+    def stream(self) -> Stream:
+        """Return a new stream. A command that is given none goes on the device's own."""
+        with self._context.lock:
+            self._context.check_open()
+            return Stream(self._context, self._context.new_timeline())
+
+    def close(self) -> None:
+        """Finish the queued work, and free everything."""
+        self._context.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = ", closed" if self._context.closed else ""
+        return f"<hal.Device {self.info.id} ({self.info.name}){state}>"
+
+    def _timeline_of(self, stream: Stream | None) -> Timeline:
+        self._context.check_open()
+        if stream is None:
+            return self._default
+        if not isinstance(stream, Stream):
+            raise TypeError(f"stream must come from Device.stream(), not be {stream!r}.")
+        if stream._context is not self._context:
+            raise ValueError(
+                f"{stream!r} belongs to another open device. Use one of this device's."
+            )
+        return stream._timeline

@@ -1,0 +1,83 @@
+"""Listing devices, and choosing one to open."""
+
+import logging
+from collections.abc import Iterator
+
+from hal.config import Choice, backend_choice
+from hal.device.device import Device
+from hal.errors import BackendUnavailableError
+from hal.plugin import Backend, DeviceInfo, HookSpecs
+from hal.plugin.discovery import find_backend, host_reference, installed, load_backend, new_hooks
+
+_log = logging.getLogger("hal")
+
+
+def devices() -> list[DeviceInfo]:
+    """List the devices of every installed backend that can run here, best backend first."""
+    return [info for _, infos in _usable_backends() for info in infos]
+
+
+def open(backend: str | None = None) -> Device:
+    """Open a device, such as "name" or "name:1".
+
+    The argument wins, then `HAL_BACKEND`, then `backend` in the nearest `hal.toml` or
+    `[tool.hal]`, then the best real device, and else the host. A backend that was named and cannot
+    run raises BackendUnavailableError: there is no falling back.
+    """
+    choice = backend_choice(backend)
+    if choice is not None:
+        return _open_named(choice)
+    for hooks, infos in _usable_backends():
+        for info in infos:
+            if not info.software:
+                return Device(hooks, info)
+    hooks, infos = _probe(load_backend(host_reference()))  # raises the reason why it was left out
+    return Device(hooks, infos[0])
+
+
+def _open_named(choice: Choice) -> Device:
+    asked = f"Backend {choice.backend!r}, set by {choice.origin},"
+    backend = find_backend(choice.backend, choice.origin)
+    try:
+        hooks, infos = _probe(backend)
+    except BackendUnavailableError as error:
+        raise BackendUnavailableError(f"{asked} cannot run: {error}") from error
+    for info in sorted(infos, key=lambda info: info.software):
+        if choice.device_index in (None, info.index):
+            return Device(hooks, info)
+    if not infos:
+        raise BackendUnavailableError(
+            f"{asked} finds no device. Check its driver, or pick another."
+        )
+    raise BackendUnavailableError(
+        f"{asked} has no device {choice.device_index}. "
+        f"Pick one of {', '.join(info.id for info in infos)}."
+    )
+
+
+def _usable_backends() -> Iterator[tuple[HookSpecs, list[DeviceInfo]]]:
+    """Yield them best first, and start no driver until it is needed."""
+    backends = {}
+    for name, reference in sorted(installed().items()):
+        try:
+            backends[name] = load_backend(reference)
+        except BackendUnavailableError as error:
+            _log.warning("Leaving out backend %r: %s", name, error)
+    for name in sorted(backends, key=lambda n: (backends[n].is_host, -backends[n].priority)):
+        try:
+            yield _probe(backends[name])
+        except BackendUnavailableError as error:
+            _log.info("Leaving out backend %r: %s", name, error)
+
+
+def _probe(backend: type[Backend]) -> tuple[HookSpecs, list[DeviceInfo]]:
+    try:
+        hooks = new_hooks(backend)
+        return hooks, hooks.hal_devices()
+    except BackendUnavailableError:
+        raise
+    except Exception as error:
+        raise BackendUnavailableError(
+            f"it failed to list its devices: {type(error).__name__}: {error}. "
+            "Check its driver, or report this to its authors."
+        ) from error

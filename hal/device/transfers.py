@@ -1,0 +1,95 @@
+"""Whole trees, to and from a device."""
+
+from typing import Any
+
+import numpy as np
+
+from hal.device.checks import check_out, device_dtype
+from hal.device.stream import Stream
+from hal.device.tensor import Claim, Owner, Tensor
+from hal.tree.copying import copy_array, copy_of
+from hal.tree.flatten import Flat
+from hal.tree.layout import Layout
+from hal.tree.nodes import first_difference
+from hal.tree.outline import Outline
+
+#: Smaller leaves share an allocation. A larger one has its own, so that freeing it frees memory.
+_PACKED_BYTES = 64 << 10
+
+
+def put(device: Owner, tree: Any, stream: Stream | None) -> Any:
+    flat = Flat(tree, "tree")
+    flat.check_dtypes()
+    dtypes = {dtype: device_dtype(dtype) for dtype in {leaf.dtype for leaf in flat.arrays}}
+    packs = [type(leaf) is np.ndarray and leaf.nbytes < _PACKED_BYTES for leaf in flat.arrays]
+    small = [leaf for leaf, packed in zip(flat.arrays, packs) if packed]
+    packed_tensors = iter(_put_packed(device, small, dtypes, stream))
+    tensors = []
+    for leaf, packed in zip(flat.arrays, packs):
+        if packed:
+            tensors.append(next(packed_tensors))
+        else:
+            tensors.append(Tensor._allocate(device, dtypes[leaf.dtype], leaf.shape, "device"))
+            tensors[-1].write(leaf, stream=stream)
+    return Outline(flat.node, flat.ties).build(tensors, flat.values)
+
+
+def _put_packed(
+    device: Owner, arrays: list[Any], dtypes: dict[Any, Any], stream: Stream | None
+) -> list[Tensor]:
+    specs = [(dtypes[array.dtype], array.shape) for array in arrays]
+    layout = Layout.of(specs)
+    pack = Tensor._allocate(device, np.dtype(np.uint8), (layout.nbytes,), "device")
+
+    def fill(buffer: Any) -> None:
+        for view, array in zip(layout.views(buffer), arrays):
+            view[...] = array
+
+    pack._upload(fill, stream)
+    block = pack._claim.block
+    return [
+        Tensor(Claim(device, "device", block), offset, *spec)
+        for offset, spec in zip(layout.offsets, specs)
+    ]
+
+
+def get(device: Owner, tree: Any, out: Any, stream: Stream | None) -> Any:
+    flat = Flat(tree, "tree")
+    flat.check_dtypes()
+    for index, leaf in enumerate(flat.arrays):
+        if isinstance(leaf, Tensor) and (leaf.freed or leaf.kind == "storage"):
+            leaf._check_host_access("read", flat.path(index))
+
+    def read(leaf: Any, target: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.numpy(target, stream=stream if leaf.device is device else None)
+        return copy_of(leaf) if target is None else copy_array(target, leaf)
+
+    if out is None:
+        arrays = [read(leaf, None) for leaf in flat.arrays]
+        return Outline(flat.node, flat.ties).build(arrays, flat.values)
+    for leaf, target in _pair_up(flat, Flat(out, "out")):
+        read(leaf, target)
+    return out
+
+
+def _pair_up(flat: Flat, out: Flat) -> list[tuple[Any, Any]]:
+    """Match each of the caller's arrays with its source, refusing before anything is written."""
+    if flat.node != out.node:
+        difference = first_difference(flat.node, out.node, out.label)
+        raise ValueError(f"out must have the tree's structure, but {difference}.")
+    if out.has_foreign:
+        raise TypeError("out must hold NumPy arrays only. For a CPU torch tensor, pass .numpy().")
+    sources: dict[int, int] = {}
+    for source, target in zip(flat.leaf_indices(), out.leaf_indices()):
+        if sources.setdefault(target, source) != source:
+            raise ValueError(
+                f"{out.path(target)} is also another leaf of out, and cannot hold both. "
+                "Give each an array of its own."
+            )
+        leaf = flat.arrays[source]
+        try:
+            check_out("", out.arrays[target], leaf.shape, leaf.dtype)
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{out.path(target)}{error}") from None
+    return [(flat.arrays[source], out.arrays[target]) for target, source in sources.items()]

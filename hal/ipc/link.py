@@ -1,0 +1,124 @@
+"""One end of a connection: trees go through slots, and a small signal announces each.
+
+A signal repeats its sender's whole state (what it has read, leases and owns) instead of reporting
+changes. So one that is lost, to Ctrl-C at the wrong moment, is made good by the next.
+"""
+
+import struct
+from typing import Any, TypeAlias
+
+from hal.errors import CorruptDataError
+from hal.ipc.slots import Inbox, Message, Outbox, OutSlot
+from hal.plugin import Export, HookSpecs
+
+#: Requests, then replies. UNREADABLE is never sent: it stands for a message that could not be read.
+START, CALL, PING, RESULT, ERROR, UNREADABLE = range(6)
+MAX_NAME_BYTES = 512
+
+#: Kind, slot, token size, epoch, call number, stamp, values size, sequence, seen, leased, live.
+#: The slot's export token, if it is new, and the method's name follow.
+_SIGNAL = struct.Struct("<BBB5x8Q")
+
+#: Kind, call number, method name, tree.
+Received: TypeAlias = tuple[int, int, bytes, Any]
+
+
+class Link:
+    """One thread may write and send while another receives."""
+
+    def __init__(self, hooks: HookSpecs, channel: object, peer: str) -> None:
+        self._hooks = hooks
+        self._channel = channel
+        self._peer = peer
+        self._outbox = Outbox(hooks)
+        self._inbox = Inbox(hooks, f"A message from {peer}")
+        #: The last message sent, and the last one read.
+        self._sequence = 0
+        self._seen = 0
+        self._epoch = 0
+        #: The peer's (epoch, seen, leased), replaced whole so that a sender never sees a mixture.
+        self._report = (0, 0, 0)
+        self._honoured_epoch = 0
+        self._peer_live = 0
+
+    @property
+    def peer_has_read(self) -> int:
+        """The last of our messages that the peer has said that it read."""
+        return self._report[1]
+
+    def write(self, message: Message) -> OutSlot:
+        epoch, seen, leased = self._report
+        if epoch != self._honoured_epoch:
+            self._outbox.clear()
+            self._honoured_epoch = epoch
+        slot = self._outbox.write(message, seen, leased)
+        slot.sequence = self._sequence = self._sequence + 1
+        return slot
+
+    def send(self, kind: int, number: int, name: bytes, message: Message, slot: OutSlot) -> None:
+        """Announce what `write` has just written. Raises ClosedError if the peer has gone."""
+        token, descriptor = slot.export or (b"", None)
+        # Read first: what it covers has by then been entered among the leases, or the epochs.
+        seen = self._seen
+        signal = _SIGNAL.pack(
+            kind,
+            slot.index,
+            len(token),
+            self._epoch,
+            number,
+            slot.stamp,
+            len(message.values),
+            slot.sequence,
+            seen,
+            self._inbox.leased(),
+            self._outbox.live,
+        )
+        self._hooks.hal_send(self._channel, signal + token + name, descriptor)
+        slot.export = None
+
+    def receive(self, timeout: float) -> Received | None:
+        """Return the next message, or None. Raises ClosedError if the peer has gone."""
+        received = self._hooks.hal_recv(self._channel, timeout)
+        if received is None:
+            return None
+        signal, descriptor = received
+        try:
+            (
+                kind,
+                index,
+                token_size,
+                epoch,
+                number,
+                stamp,
+                values_size,
+                sequence,
+                seen,
+                leased,
+                live,
+            ) = _SIGNAL.unpack_from(signal)
+        except struct.error:
+            raise CorruptDataError(f"A signal from {self._peer} is cut short.") from None
+        self._report = epoch, seen, leased
+        name = signal[_SIGNAL.size + token_size :]
+        try:
+            if live != self._peer_live:
+                self._inbox.keep_only(live)
+                self._peer_live = live
+            if token_size or descriptor is not None:
+                token = signal[_SIGNAL.size : _SIGNAL.size + token_size]
+                self._inbox.adopt(index, Export(token, descriptor))
+            tree = self._inbox.read(index, stamp, sequence, values_size)
+        except Exception as error:
+            self.start_afresh()
+            kind, tree = UNREADABLE, error
+        self._seen = sequence
+        return kind, number, name, tree
+
+    def start_afresh(self) -> None:
+        """Have the peer replace its slots, since the signal that shared one may have been lost."""
+        self._epoch += 1
+
+    def close(self) -> None:
+        self._hooks.hal_hang_up(self._channel)
+        self._outbox.clear()
+        self._inbox.keep_only(0)

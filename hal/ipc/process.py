@@ -1,0 +1,83 @@
+"""A worker's process, as its parent sees it."""
+
+import os
+import signal
+import subprocess
+import sys
+
+from hal.errors import HalError, WorkerDiedError
+from hal.ipc.link import Link
+from hal.plugin.discovery import host_hooks, host_reference
+
+# A fresh interpreter, since GPU drivers do not survive fork. Ctrl-C reaches the whole process
+# group, and is for the parent to act on: hence a handler, which unlike SIG_IGN is not inherited.
+_PROGRAM = """\
+import signal, sys
+signal.signal(signal.SIGINT, lambda *_: None)
+_, host, address, parent, *sys.path[:] = sys.argv
+del sys.argv[1:]
+from hal.ipc.server import main
+main(host, address, parent)
+"""
+
+
+class Process:
+    """The kernel kills it when the *thread* that made it ends, so that thread must outlive it."""
+
+    def __init__(self) -> None:
+        self._hooks = host_hooks()
+        self._listener, address = self._hooks.hal_listen()
+        flags: list[str] = getattr(subprocess, "_args_from_interpreter_flags", list)()
+        path = [entry for entry in sys.path if isinstance(entry, str)]
+        arguments = [host_reference(), address, str(os.getpid()), *path]
+        try:
+            # -P: no file in the working directory may stand in for a module that we import.
+            command = [sys.executable, *flags, "-P", "-c", _PROGRAM, *arguments]
+            self._popen = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+        except OSError as error:
+            self._stop_listening()
+            raise HalError(f"Could not start a worker with {sys.executable}: {error}.") from error
+        self.pid = self._popen.pid
+
+    def accept(self, timeout: float) -> Link | None:
+        """Return the link once the process has connected. Raises WorkerDiedError if it ended."""
+        channel = self._hooks.hal_accept(self._listener, self.pid, timeout)
+        if channel is not None:
+            self._stop_listening()
+            return Link(self._hooks, channel, f"worker {self.pid}")
+        if self._popen.poll() is not None:
+            raise self.died("while starting")
+        return None
+
+    def kill(self) -> None:
+        self._popen.kill()
+
+    def end(self, grace: float) -> None:
+        """Give the process `grace` seconds to exit, then kill it. It is gone on return."""
+        self._stop_listening()
+        try:
+            self._popen.wait(grace)
+        except subprocess.TimeoutExpired:
+            self._popen.kill()
+            self._popen.wait()
+
+    def disown(self) -> None:
+        """In a forked child, whose child it is not."""
+        self._popen.returncode = 0
+
+    def died(self, when: str, remedy: str = "See what it printed.") -> WorkerDiedError:
+        code = self._popen.returncode
+        if code >= 0:
+            how = f"exited with code {code}"
+        elif -code in set(signal.Signals):
+            how = f"was killed by {signal.Signals(-code).name}"
+        else:
+            how = f"was killed by signal {-code}"
+        error = WorkerDiedError(f"Worker {self.pid} {how} {when}. {remedy}")
+        error.returncode = code
+        return error
+
+    def _stop_listening(self) -> None:
+        listener, self._listener = self._listener, None
+        if listener is not None:
+            self._hooks.hal_hang_up(listener)

@@ -1,0 +1,51 @@
+"""How a worker is to make its object, pickled so that none of the caller's code runs again."""
+
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType, ModuleType
+from typing import Any
+
+import cloudpickle
+import numpy as np
+
+from hal.ipc.slots import Message
+
+#: cloudpickle's list of modules to pickle by value is global.
+_lock = threading.Lock()
+
+
+def write_recipe(
+    factory: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> Message:
+    with _lock:
+        # `__main__` goes by value anyway. A module that spawns as it is imported must too, or the
+        # worker would import it and spawn a worker in turn.
+        already = cloudpickle.list_registry_pickle_by_value()
+        modules = {module for module in _modules_being_run() if module.__name__ not in already}
+        for module in modules:
+            cloudpickle.register_pickle_by_value(module)
+        try:
+            data = cloudpickle.dumps((factory, args, dict(kwargs)))
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise TypeError(
+                f"{factory!r} and its arguments cannot be sent to a worker: {error}. "
+                "Open files, locks and the like in the constructor instead."
+            ) from error
+        finally:
+            for module in modules:
+                cloudpickle.unregister_pickle_by_value(module)
+    return Message(np.frombuffer(data, np.uint8), "recipe")
+
+
+def _modules_being_run() -> Iterator[ModuleType]:
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        name = frame.f_globals.get("__name__", "__main__")
+        module = sys.modules.get(name)
+        importing = getattr(getattr(module, "__spec__", None), "_initializing", False)
+        if module is not None and importing and name != "__main__":
+            yield module
+        frame = frame.f_back

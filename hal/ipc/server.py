@@ -1,0 +1,88 @@
+"""The worker's side: make the object, then answer calls until the caller hangs up."""
+
+import ctypes
+import math
+import os
+import pickle
+import signal
+import sys
+from typing import Any
+
+from hal.errors import ClosedError, NotFoundError
+from hal.ipc.exceptions import describe_exception
+from hal.ipc.link import CALL, ERROR, RESULT, START, UNREADABLE, Link
+from hal.ipc.slots import Message
+from hal.plugin.discovery import adopt_host, host_hooks
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Server:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._target: Any = None
+
+    def run(self) -> None:
+        # Only `_answer` raises ClosedError for the link: a method's own is sent as a reply.
+        try:
+            while True:
+                self._answer()
+        except ClosedError:
+            pass
+
+    def _answer(self) -> None:
+        link = self._link
+        request = link.receive(math.inf)
+        if request is None:
+            return
+        kind, number, name, tree = request
+        try:
+            if kind != CALL:
+                self._control(kind, tree)
+                result = None
+            elif type(tree) is tuple:
+                result = getattr(self._target, name.decode())(*tree)
+            else:
+                args = [tree.pop(key) for key in list(tree) if type(key) is int]
+                result = getattr(self._target, name.decode())(*args, **tree)
+                del args
+            kind, reply = RESULT, Message(result, "result")
+            del result
+            slot = link.write(reply)
+        except SystemExit:
+            raise
+        except BaseException as error:
+            kind, reply = ERROR, Message(describe_exception(error), "error")
+            slot = link.write(reply)
+        # Let go before the signal, which tells the caller what is still leased.
+        request = tree = None
+        reply.arrays = []
+        link.send(kind, number, b"", reply, slot)
+
+    def _control(self, kind: int, tree: Any) -> None:
+        if kind == UNREADABLE:
+            raise tree
+        if kind == START:
+            factory, args, kwargs = pickle.loads(tree)
+            self._target = factory(*args, **kwargs)
+
+
+def main(host: str, address: str, parent: str) -> None:
+    """The worker process's program."""
+    # By the kernel, since a method may never let Python run again.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != int(parent):
+        return
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(line_buffering=True)  # or a crash would lose its last words
+    adopt_host(host)
+    hooks = host_hooks()
+    try:
+        link = Link(hooks, hooks.hal_connect(address), "the caller")
+    except NotFoundError:
+        return  # closed while this process was starting
+    try:
+        Server(link).run()
+    finally:
+        link.close()

@@ -1,0 +1,251 @@
+"""Slots: the shared memory that carries messages. Each side writes its own and reads the other's.
+
+A slot holds a header and one packed tree. It keeps its description and its array views from one
+message to the next, so a repeated call only copies bytes.
+"""
+
+import weakref
+from typing import Any
+
+import numpy as np
+
+from hal.errors import CorruptDataError
+from hal.plugin import Bytes, Export, HookSpecs, Memory
+from hal.tree.arrays import Array
+from hal.tree.copying import PARALLEL_BYTES, copy_array, copy_of
+from hal.tree.flatten import Flat
+from hal.tree.packed import Cache, Description, Plan, plan_for_call
+
+#: 64-bit words: the last message that the reader has taken up, then the plan's three sizes.
+_HEADER_BYTES = 64
+_SMALLEST_SLOT = 64 << 10
+#: A message goes only into a slot of up to this many times its size, which a lease would pin.
+_MOST_OVERSIZE = 4
+#: Slots are named by the bits of a 64-bit mask. Leases and calls in flight need fewer than this.
+_MOST_SLOTS = 48
+_IDLE_MESSAGES = 1024
+
+#: An array of this size or more is lent to the receiver in place, within the budget below.
+LEASE_BYTES = 128 << 10
+MOST_LEASES = 16
+LEASE_BUDGET_BYTES = 512 << 20
+
+_copy = np.ndarray.copy
+
+
+class Message:
+    """A tree that is ready to be written. It refers to the tree's arrays until then."""
+
+    __slots__ = ("arrays", "plan", "values")
+
+    def __init__(self, tree: Any, label: str) -> None:
+        flat = Flat(tree, label)
+        if flat.has_tensors:
+            index = next(i for i, leaf in enumerate(flat.arrays) if type(leaf) is not np.ndarray)
+            raise TypeError(
+                f"{flat.path(index)} is a hal.Tensor, which a call cannot carry. "
+                "Pass its .numpy() instead."
+            )
+        self.arrays = flat.arrays
+        self.plan, self.values = plan_for_call(flat)
+
+    def detach(self) -> None:
+        """Copy the arrays, so that the sender may change them before this is written."""
+        self.arrays = list(map(copy_of, self.arrays))
+
+
+class _Slot:
+    def __init__(self, memory: Memory) -> None:
+        assert memory.view is not None
+        self.memory = memory
+        self.size = memory.nbytes
+        self.body = memory.view[_HEADER_BYTES:]
+        self.bytes = self.body.data
+        self.header = memory.view[:_HEADER_BYTES].data.cast("Q")
+        #: Changes whenever the description in the slot does.
+        self.stamp = 0
+        self.views: list[Array] = []
+
+
+class OutSlot(_Slot):
+    def __init__(self, memory: Memory, index: int, export: Export) -> None:
+        super().__init__(memory)
+        self.index = index
+        self.bit = 1 << index
+        #: Set until the peer has been sent it.
+        self.export: Export | None = export
+        self.plan: Plan | None = None
+        #: The last message sent in it.
+        self.sequence = 0
+
+    def taken(self, sequence: int) -> bool:
+        """Had the reader taken up that message? Only to be asked once the reader is dead."""
+        return self.header[0] >= sequence
+
+
+class Outbox:
+    def __init__(self, hooks: HookSpecs) -> None:
+        self._hooks = hooks
+        self._slots: list[OutSlot] = []
+        self._next_trim = _IDLE_MESSAGES
+        #: A mask of the slots that exist.
+        self.live = 0
+
+    def write(self, message: Message, seen: int, leased: int) -> OutSlot:
+        """Copy a message into a slot that the peer is done with, going by its last report."""
+        plan, values = message.plan, message.values
+        needed = _HEADER_BYTES + plan.nbytes + len(values)
+        if needed < _SMALLEST_SLOT:
+            needed = _SMALLEST_SLOT
+        if seen >= self._next_trim:
+            self._next_trim = seen + _IDLE_MESSAGES
+            self._drop(self._free(seen - _IDLE_MESSAGES + 1, leased))
+        for slot in self._slots:
+            if (
+                slot.sequence <= seen
+                and not leased & slot.bit
+                and needed <= slot.size <= _MOST_OVERSIZE * needed
+            ):
+                break
+        else:
+            slot = self._grow(needed, self._free(seen, leased))
+        if slot.plan is not plan:
+            slot.plan = None
+            slot.stamp += 1
+            slot.header[1], slot.header[2], slot.header[3] = plan.sizes
+            slot.bytes[plan.layout.nbytes : plan.nbytes] = plan.description
+            slot.views = plan.layout.views(slot.body)
+            slot.plan = plan
+        if needed < PARALLEL_BYTES:
+            for view, array in zip(slot.views, message.arrays):
+                view[...] = array
+        else:
+            for view, array in zip(slot.views, message.arrays):
+                copy_array(view, array)
+        if values:
+            slot.bytes[plan.nbytes : plan.nbytes + len(values)] = values
+        return slot
+
+    def clear(self) -> None:
+        self._drop(self._slots)
+
+    def _free(self, seen: int, leased: int) -> list[OutSlot]:
+        return [slot for slot in self._slots if slot.sequence <= seen and not leased & slot.bit]
+
+    def _grow(self, needed: int, free: list[OutSlot]) -> OutSlot:
+        if len(self._slots) < _MOST_SLOTS:
+            free = [slot for slot in free if slot.size < needed <= _MOST_OVERSIZE * slot.size]
+        self._drop(free)
+        # Up to an eighth to spare, so that slowly growing messages seldom need a new slot.
+        size = needed + -needed % (1 << needed.bit_length() - 4)
+        index = (~self.live & self.live + 1).bit_length() - 1
+        memory = self._hooks.hal_alloc(size, "host", True)
+        try:
+            slot = OutSlot(memory, index, self._hooks.hal_export(memory))
+        except BaseException:
+            self._hooks.hal_free(memory)
+            raise
+        self.live |= slot.bit
+        self._slots.append(slot)
+        return slot
+
+    def _drop(self, slots: list[OutSlot]) -> None:
+        self._slots = [slot for slot in self._slots if slot not in slots]
+        self.live = sum(slot.bit for slot in self._slots)
+        for slot in slots:
+            self._hooks.hal_free(slot.memory)
+
+
+class _InSlot(_Slot):
+    description: Description
+    values_at: int
+    #: Which arrays are large enough to lease.
+    large: list[bool] | None
+
+
+class Inbox:
+    def __init__(self, hooks: HookSpecs, subject: str) -> None:
+        self._hooks = hooks
+        self._subject = subject
+        self._slots: dict[int, _InSlot] = {}
+        self._leases: dict[int, tuple[weakref.ref[Bytes], int]] = {}
+        self._descriptions: Cache[Description] = Cache()
+
+    def leased(self) -> int:
+        """A mask of the peer's slots over which this process still has arrays."""
+        mask = 0
+        if self._leases:
+            # A copy, since a sender may ask while another thread reads.
+            for index, (lease, _) in self._leases.copy().items():
+                if lease() is not None:
+                    mask |= 1 << index
+        return mask
+
+    def adopt(self, index: int, export: Export) -> None:
+        self._forget(index)
+        memory = self._hooks.hal_import(export)
+        if memory.nbytes < _HEADER_BYTES:
+            self._hooks.hal_free(memory)
+            raise CorruptDataError(f"{self._subject} came in a slot too small for its header.")
+        self._slots[index] = _InSlot(memory)
+
+    def keep_only(self, live: int) -> None:
+        for index in list(self._slots):
+            if not live >> index & 1:
+                self._forget(index)
+
+    def read(self, index: int, stamp: int, sequence: int, values_size: int) -> Any:
+        """Return the tree in a slot. Its arrays are the caller's for as long as it likes."""
+        slot = self._slots.get(index)
+        if slot is None:
+            raise CorruptDataError(f"{self._subject} came in a slot that was never shared.")
+        slot.header[0] = sequence
+        if slot.stamp != stamp or not stamp:
+            self._describe(slot)
+            slot.stamp = stamp
+        description = slot.description
+        values: Any = ()
+        if values_size or description.value_count:
+            start = slot.values_at
+            values = description.values(slot.bytes[start : start + values_size].tobytes())
+        arrays = list(map(_copy, slot.views)) if slot.large is None else self._lease(index, slot)
+        return description.outline.build(arrays, values)
+
+    def _describe(self, slot: _InSlot) -> None:
+        slot.stamp = 0
+        arrays_size, outline_size, layout_size = slot.header[1:4]
+        end = arrays_size + outline_size + layout_size
+        if end > len(slot.bytes):
+            raise CorruptDataError(f"{self._subject} is larger than its slot.")
+        text = slot.bytes[arrays_size:end].tobytes()
+        key = (text, arrays_size, outline_size)
+        description = self._descriptions.get(key)
+        if description is None:
+            outline, layout = text[:outline_size], text[outline_size:]
+            description = Description(self._subject, arrays_size, outline, layout, True)
+            self._descriptions.add(key, description, len(text))
+        slot.description, slot.values_at = description, end
+        slot.views = description.views(slot.body)
+        large = [size >= LEASE_BYTES for size in description.layout.sizes]
+        slot.large = large if any(large) else None
+
+    def _lease(self, index: int, slot: _InSlot) -> list[Array]:
+        assert slot.large is not None
+        held = [size for lease, size in self._leases.values() if lease() is not None]
+        if len(held) >= MOST_LEASES or (held and sum(held) + slot.size > LEASE_BUDGET_BYTES):
+            return list(map(copy_of, slot.views))
+        layout = slot.description.layout
+        lease = self._hooks.hal_lease(slot.memory, _HEADER_BYTES + layout.nbytes)
+        self._leases[index] = weakref.ref(lease), slot.size
+        # The small ones are copied, so that keeping one of them does not keep the slot.
+        return [
+            np.ndarray(view.shape, view.dtype, lease, _HEADER_BYTES + offset)
+            if large
+            else view.copy()
+            for view, offset, large in zip(slot.views, layout.offsets, slot.large)
+        ]
+
+    def _forget(self, index: int) -> None:
+        self._leases.pop(index, None)
+        if (slot := self._slots.pop(index, None)) is not None:
+            self._hooks.hal_free(slot.memory)

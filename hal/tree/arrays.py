@@ -1,0 +1,108 @@
+"""Other libraries' arrays as NumPy arrays, and back."""
+
+import sys
+from collections.abc import Hashable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+Shape: TypeAlias = tuple[int, ...]
+#: Host copies by their source's address. The source is kept, so that the address is not reused.
+Copies: TypeAlias = dict[Hashable, tuple[Array, object]]
+
+#: Subclasses whose attributes say nothing about what the values mean.
+_HARMLESS_SUBCLASSES = (np.memmap, np.matrix)
+
+
+class DeviceArray:
+    """The base of `hal.Tensor`: a leaf that stays on its device while a tree is taken apart."""
+
+    __slots__ = ()
+
+    def _place(self) -> Hashable:
+        """Equal for two tensors that are the same view of the same memory."""
+        raise NotImplementedError
+
+
+def is_torch(item: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(item, torch.Tensor)
+
+
+def as_numpy(item: Any, copies: Copies) -> Array | None:
+    """View `item` as a plain NumPy array, or return None if it is no array at all.
+
+    An array on another library's device is copied, once: `copies` remembers. Raises TypeError,
+    with a reason that follows the leaf's path, if the result would not say all that `item` does.
+    """
+    if isinstance(item, np.ndarray):
+        if getattr(item, "__dict__", None) and not isinstance(item, _HARMLESS_SUBCLASSES):
+            raise TypeError(
+                f"is a {type(item).__name__}, which holds more than its values (a mask or a unit, "
+                "say). Pass its parts as plain arrays."
+            )
+        return np.asarray(item)
+    if is_torch(item):
+        return _from_torch(item, copies)
+    if not hasattr(type(item), "__dlpack__"):
+        return None
+    if id(item) not in copies:
+        copies[id(item)] = _from_dlpack(item), item
+    return copies[id(item)][0]
+
+
+def _from_dlpack(item: Any) -> Array:
+    try:
+        return np.from_dlpack(item, device="cpu")
+    except (BufferError, RuntimeError, TypeError, ValueError):
+        pass
+    try:
+        # NumPy's DLPack lacks bfloat16 and float8, which the owner's own conversion may have.
+        return np.asarray(item) if hasattr(item, "__array__") else np.from_dlpack(item)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise TypeError(
+            f"is a {type(item).__name__} that NumPy cannot read ({error}). Copy it to the host."
+        ) from error
+
+
+def _from_torch(tensor: Any, copies: Copies) -> Array:
+    torch = sys.modules["torch"]
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise TypeError("is a sparse, nested or quantized tensor. Pass its parts as dense tensors.")
+    try:
+        if tensor.is_cpu:
+            return _torch_values(tensor)
+        place = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        key = (place, tensor.is_conj(), tensor.is_neg())
+        if key not in copies:
+            copies[key] = _torch_values(tensor.detach().cpu()), tensor
+        return copies[key][0]
+    except (RuntimeError, TypeError) as error:
+        raise TypeError(f"is a tensor whose values cannot be read: {error}") from error
+
+
+def _torch_values(tensor: Any) -> Array:
+    try:
+        values: Array = tensor.numpy(force=True)
+    except TypeError:
+        import ml_dtypes
+
+        scalar_type = getattr(ml_dtypes, str(tensor.dtype).removeprefix("torch."), None)
+        if scalar_type is None or not tensor.is_floating_point():
+            raise
+        bits = getattr(sys.modules["torch"], f"int{8 * tensor.element_size()}")
+        values = tensor.detach().resolve_neg().view(bits).numpy().view(scalar_type)
+    return values
+
+
+def to_torch(array: Array, torch: Any) -> Any:
+    """Share a writable array with torch. Raises TypeError if torch lacks the dtype."""
+    dtype = array.dtype
+    if dtype.type.__module__ == "ml_dtypes":
+        if dtype.name.startswith(("float", "bfloat")) and hasattr(torch, dtype.name):
+            bits = torch.from_numpy(array.view(f"i{dtype.itemsize}"))
+            return bits.view(getattr(torch, dtype.name))
+    elif dtype.kind in "biufc" and dtype.char not in "gG":
+        return torch.from_numpy(array if dtype.isnative else array.astype(dtype.newbyteorder()))
+    raise TypeError(f"has dtype {dtype}, which torch lacks.")

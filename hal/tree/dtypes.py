@@ -1,0 +1,69 @@
+"""Fixed-size dtypes as JSON."""
+
+import functools
+import re
+from typing import Any
+
+import numpy as np
+
+_TYPE_STRING = re.compile(r"[<>|][biufcSUV][0-9]{1,10}|[<>][mM]8(\[[0-9]{0,10}[A-Za-z]{1,2}\])?")
+_EXTENSION = "ml_dtypes."
+
+
+def encode_dtype(dtype: np.dtype[Any]) -> Any:
+    """Raises TypeError, with a reason that follows the leaf's path, if it cannot be stored."""
+    if dtype.hasobject:
+        raise TypeError(
+            f"has dtype {dtype}, whose items live outside the array. "
+            "Convert it to a fixed-size dtype, or to a list."
+        )
+    if dtype.subdtype is not None:
+        return [encode_dtype(dtype.base), list(dtype.shape)]
+    if dtype.names is not None:
+        assert dtype.fields is not None
+        fields = [dtype.fields[name] for name in dtype.names]
+        titles = [field[2] if len(field) > 2 else None for field in fields]
+        if not all(title is None or type(title) is str for title in titles):
+            raise TypeError(f"has dtype {dtype}, with a field title that is not a str.")
+        return {
+            "names": list(dtype.names),
+            "formats": [encode_dtype(field[0]) for field in fields],
+            "offsets": [field[1] for field in fields],
+            "titles": titles,
+            "itemsize": dtype.itemsize,
+            "aligned": dtype.isalignedstruct,
+        }
+    if dtype.type.__module__ == "ml_dtypes" and dtype.isnative:
+        return _EXTENSION + dtype.type.__name__
+    if dtype.type.__module__ == "numpy" and _TYPE_STRING.fullmatch(dtype.str):
+        return dtype.str
+    raise TypeError(
+        f"has dtype {dtype!r}, which is neither NumPy's nor a native one of ml_dtypes. "
+        "View it as one that is."
+    )
+
+
+def decode_dtype(code: Any) -> np.dtype[Any]:
+    """The inverse, for input from outside: never a dtype that holds pointers."""
+    if type(code) is str:
+        return _simple_dtype(code)
+    if type(code) is list:
+        base, shape = code
+        return np.dtype((decode_dtype(base), tuple(shape)))
+    structure: Any = {**code, "formats": [decode_dtype(field) for field in code["formats"]]}
+    dtype: np.dtype[Any] = np.dtype(structure)
+    return dtype
+
+
+@functools.lru_cache(maxsize=256)
+def _simple_dtype(code: str) -> np.dtype[Any]:
+    if code.startswith(_EXTENSION):
+        import ml_dtypes
+
+        scalar_type = vars(ml_dtypes).get(code.removeprefix(_EXTENSION))
+        if isinstance(scalar_type, type) and issubclass(scalar_type, np.generic):
+            return np.dtype(scalar_type)
+        raise ValueError(f"the installed ml_dtypes has no {code!r}")
+    if not _TYPE_STRING.fullmatch(code):
+        raise ValueError(f"unknown dtype {code!r}")
+    return np.dtype(code)

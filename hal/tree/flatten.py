@@ -1,0 +1,188 @@
+"""Taking a tree apart."""
+
+import dataclasses
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hal.tree.arrays import Copies, DeviceArray, as_numpy, is_torch
+from hal.tree.dtypes import encode_dtype
+from hal.tree.nodes import (
+    ARRAY,
+    DICT,
+    KEY_TYPES,
+    LIST,
+    MAX_DEPTH,
+    ORDERED_DICT,
+    TUPLE,
+    VALUE,
+    Node,
+    array_path,
+    step,
+)
+from hal.tree.ties import untie
+from hal.tree.values import PLAIN_TYPES
+
+_ndarray = np.ndarray
+_ONLY_ARRAYS = frozenset((_ndarray,))
+#: For fewer children than this, a plain loop beats looking at them all at once.
+_WIDE = 4
+
+
+class _RefusedError(Exception):
+    """Gathers the path to a bad leaf as it rises, so that good trees pay nothing for paths."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+        self.path = ""
+
+
+class _TooDeepError(_RefusedError):
+    pass
+
+
+class Flat:
+    """A tree's parts. It refers to the tree's arrays, and copies none that are on the host."""
+
+    __slots__ = ("_copies", "arrays", "has_tensors", "label", "node", "ties", "torch", "values")
+
+    def __init__(self, tree: Any, label: str) -> None:
+        #: What the user calls the tree, to begin a path with.
+        self.label = label
+        #: The distinct arrays, in order: plain NumPy ones, and `Tensor`s if `has_tensors`.
+        self.arrays: list[Any] = []
+        self.values: list[Any] = []
+        #: Which array leaves were torch tensors.
+        self.torch: list[int] | None = None
+        self.has_tensors = False
+        #: Each array leaf's index in `arrays`, or None if no two leaves are the same array.
+        self.ties: tuple[int, ...] | None = None
+        self._copies: Copies | None = None
+        try:
+            self.node = self._walk(tree, 0)
+        except _TooDeepError as error:
+            raise ValueError(f"{label}{error.path[:40]}... {error.reason}") from None
+        except _RefusedError as error:
+            raise TypeError(f"{label}{error.path} {error.reason}") from None
+        if len(self.arrays) > 1:
+            self.arrays, self.ties = untie(self.arrays, not self.has_tensors)
+
+    @property
+    def has_foreign(self) -> bool:
+        """Was any leaf another library's array, of which `arrays` may hold a mere copy?"""
+        return bool(self.torch or self._copies)
+
+    def leaf_indices(self) -> Sequence[int]:
+        """Each array leaf's index in `arrays`."""
+        return range(len(self.arrays)) if self.ties is None else self.ties
+
+    def path(self, index: int) -> str:
+        """The path of `arrays[index]`, for a message."""
+        return array_path(self.node, self.ties, self.label, index)
+
+    def check_dtypes(self) -> None:
+        dtypes = [array.dtype for array in self.arrays]
+        for dtype in dict.fromkeys(dtypes):
+            try:
+                encode_dtype(dtype)
+            except TypeError as error:
+                raise TypeError(f"{self.path(dtypes.index(dtype))} {error}") from None
+
+    def _walk(self, item: Any, depth: int) -> Node:
+        cls = type(item)
+        kind: Any
+        if cls is tuple:
+            kind, keys, children = TUPLE, None, item
+        elif cls is _ndarray:
+            self.arrays.append(item)
+            return ARRAY
+        elif cls is dict:
+            kind, keys, children = DICT, _keys(item), item.values()
+        elif cls in PLAIN_TYPES:
+            self.values.append(item)
+            return VALUE
+        elif cls is list:
+            kind, keys, children = LIST, None, item
+        elif (container := _unusual_container(item)) is not None:
+            kind, keys, children = container
+        else:
+            return self._unusual_leaf(item)
+        if depth == MAX_DEPTH:
+            raise _TooDeepError(f"nests more than {MAX_DEPTH} deep, or contains itself.")
+        if len(children) >= _WIDE and _ONLY_ARRAYS.issuperset(map(type, children)):
+            self.arrays += children
+            return kind, keys, ARRAY * len(children)
+        nodes: list[Any] = []
+        only_leaves = True
+        try:
+            for child in children:
+                if type(child) is _ndarray:
+                    self.arrays.append(child)
+                    nodes.append(ARRAY)
+                else:
+                    nodes.append(node := self._walk(child, depth + 1))
+                    only_leaves = only_leaves and type(node) is str
+        except _RefusedError as error:
+            error.path = step(kind, keys, len(nodes)) + error.path
+            raise
+        return kind, keys, "".join(nodes) if only_leaves else tuple(nodes)
+
+    def _unusual_leaf(self, item: Any) -> Node:
+        if isinstance(item, DeviceArray):
+            self.has_tensors = True
+            self.arrays.append(item)
+            return ARRAY
+        if self._copies is None:
+            self._copies = {}
+        try:
+            if isinstance(item, np.generic):
+                encode_dtype(item.dtype)
+                self.values.append(item)
+                return VALUE
+            array = as_numpy(item, self._copies)
+        except TypeError as error:
+            raise _RefusedError(str(error)) from None
+        if array is None:
+            raise _RefusedError(
+                f"is a {type(item).__module__}.{type(item).__qualname__}, which cannot be a leaf. "
+                "Use an array, None, bool, int, float, complex, str, bytes or a NumPy scalar."
+            )
+        if is_torch(item):
+            if self.torch is None:
+                self.torch = []
+            self.torch.append(len(self.arrays))
+        self.arrays.append(array)
+        return ARRAY
+
+
+def _keys(mapping: Mapping[Any, Any]) -> tuple[str | int, ...]:
+    keys = tuple(mapping)
+    return keys if KEY_TYPES.issuperset(map(type, keys)) else tuple(map(_plain_key, keys))
+
+
+def _plain_key(key: Any) -> str | int:
+    if isinstance(key, str):
+        return str.__str__(key)
+    if isinstance(key, int | np.integer) and not isinstance(key, bool):
+        return int(key)
+    raise _RefusedError(f"has the key {key!r}, a {type(key).__name__}. Keys must be str or int.")
+
+
+def _unusual_container(item: Any) -> tuple[Any, Any, Any] | None:
+    cls = type(item)
+    if isinstance(item, Mapping):
+        return ORDERED_DICT if cls is OrderedDict else DICT, _keys(item), list(item.values())
+    if isinstance(item, tuple):
+        fields = getattr(cls, "_fields", None)
+        return (TUPLE, None, item) if fields is None else (cls, tuple(fields), item)
+    if isinstance(item, list):
+        return LIST, None, item
+    if hasattr(cls, "__dataclass_fields__"):
+        names = [field.name for field in dataclasses.fields(item) if hasattr(item, field.name)]
+        # What __post_init__ or a method set goes too, since neither is run on arrival.
+        state = {name: getattr(item, name) for name in names} | getattr(item, "__dict__", {})
+        state.pop("__orig_class__", None)
+        return cls, tuple(state), list(state.values())
+    return None

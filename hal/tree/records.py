@@ -1,0 +1,114 @@
+"""The classes of namedtuples and dataclasses: naming one, and finding it again elsewhere."""
+
+import base64
+import collections
+import dataclasses
+import functools
+import importlib
+import os
+import sys
+import weakref
+from typing import Any
+
+from hal.errors import HalError
+from hal.tree.nodes import DICT
+
+# A class that its name does not lead to, such as a function's local one, is known by a token.
+_by_token: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDictionary()
+_tokens: "weakref.WeakKeyDictionary[type, str]" = weakref.WeakKeyDictionary()
+
+
+def describe_class(cls: type, pickled: bool) -> dict[str, Any]:
+    description: dict[str, Any] = {
+        "module": cls.__module__,
+        "name": cls.__qualname__,
+        "form": _form(cls),
+        "fields": _fields(cls),
+    }
+    if _lookup(cls.__module__, cls.__qualname__) is not cls:
+        description["token"] = _remember(cls, os.urandom(12).hex())
+    if pickled:
+        import cloudpickle
+
+        try:
+            description["pickle"] = base64.b64encode(cloudpickle.dumps(cls)).decode()
+        except Exception as error:
+            raise TypeError(
+                f"The class {cls.__qualname__} cannot be sent to another process: {error}. "
+                "Define it in a module that can be imported."
+            ) from error
+    return description
+
+
+def resolve_class(description: dict[str, Any], allow_pickle: bool) -> Any:
+    """Return the kind of node to build: the class itself if it is to be had, or a stand-in."""
+    module, name, form, fields = (description[key] for key in ("module", "name", "form", "fields"))
+    if form not in ("namedtuple", "dataclass") or {type(x) for x in (module, name, *fields)} != {
+        str
+    }:
+        raise ValueError("a class is described wrongly")
+
+    def fits(cls: object) -> bool:
+        return isinstance(cls, type) and _form(cls) == form and _fields(cls) == fields
+
+    token = description.get("token")
+    if token is not None and fits(cls := _by_token.get(token)):
+        return cls
+    if fits(cls := _lookup(module, name)):
+        return cls
+    if allow_pickle and fits(cls := _load(description)):
+        if token is not None:
+            _remember(cls, token)
+        return cls
+    return _stand_in(module, name, tuple(fields)) if form == "namedtuple" else DICT
+
+
+def _form(cls: type) -> str | None:
+    if issubclass(cls, tuple):
+        return "namedtuple" if hasattr(cls, "_fields") else None
+    return "dataclass" if dataclasses.is_dataclass(cls) else None
+
+
+def _fields(cls: Any) -> list[str]:
+    if issubclass(cls, tuple):
+        return list(getattr(cls, "_fields"))  # noqa: B009
+    return [field.name for field in dataclasses.fields(cls)]
+
+
+def _remember(cls: type, token: str) -> str:
+    """Return the class's token, which is `token` unless it has one already."""
+    token = _tokens.setdefault(cls, token)
+    _by_token[token] = cls
+    return token
+
+
+def _lookup(module: str, name: str) -> Any:
+    found: Any = sys.modules.get(module)
+    for part in name.split("."):
+        # Not getattr: a module's __getattr__ may import things.
+        found = getattr(found, "__dict__", {}).get(part)
+    return found
+
+
+def _load(description: dict[str, Any]) -> Any:
+    module, name = description["module"], description["name"]
+    try:
+        if "pickle" in description:
+            import pickle
+
+            return pickle.loads(base64.b64decode(description["pickle"]))
+        importlib.import_module(module)
+    except Exception as error:
+        raise HalError(
+            f"The class {module}.{name} could not be loaded: {type(error).__name__}: {error}. "
+            "Make its module importable in this process."
+        ) from error
+    return _lookup(module, name)
+
+
+@functools.lru_cache(maxsize=256)
+def _stand_in(module: str, name: str, fields: tuple[str, ...]) -> type:
+    make: Any = collections.namedtuple
+    cls: type = make("Record", fields, rename=True, module=module)
+    cls.__name__, cls.__qualname__ = name.rpartition(".")[2], name
+    return cls
