@@ -49,7 +49,7 @@ def _put_packed(
     block = pack._claim.block
     return [
         Tensor(Claim(device, "device", block), offset, *spec)
-        for offset, spec in zip(layout.offsets, specs)
+        for offset, spec in zip(layout.offsets(), specs)
     ]
 
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from hal.ipc.exceptions import rebuild_exception
 from hal.ipc.link import CALL, ERROR, MAX_NAME_BYTES, RESULT, Received
-from hal.ipc.slots import Message, OutSlot
+from hal.ipc.message import Message
+from hal.ipc.slots import OutSlot
 
 
 class Call:

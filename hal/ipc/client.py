@@ -17,7 +17,7 @@ from typing import Any
 from hal.errors import ClosedError, HalError
 from hal.ipc.calls import Call, failure_of, method_call
 from hal.ipc.link import PING, RESULT, Link, Received
-from hal.ipc.slots import Message
+from hal.ipc.message import Message
 
 #: The most calls in flight, each with a slot each way. The rest wait here, in private memory.
 _WINDOW = 8

@@ -8,16 +8,18 @@ import struct
 from typing import Any, TypeAlias
 
 from hal.errors import CorruptDataError
-from hal.ipc.slots import Inbox, Message, Outbox, OutSlot
+from hal.ipc.message import Message
+from hal.ipc.slots import Inbox, Outbox, OutSlot
 from hal.plugin import Export, HookSpecs
 
 #: Requests, then replies. UNREADABLE is never sent: it stands for a message that could not be read.
 START, CALL, PING, RESULT, ERROR, UNREADABLE = range(6)
-MAX_NAME_BYTES = 512
+#: What is left of a backend's 250 bytes, after a signal and an export's token.
+MAX_NAME_BYTES = 118
 
 #: Kind, slot, token size, epoch, call number, stamp, values size, sequence, seen, leased, live.
 #: The slot's export token, if it is new, and the method's name follow.
-_SIGNAL = struct.Struct("<BBB5x8Q")
+_SIGNAL = struct.Struct("<BBBx8Q")
 
 #: Kind, call number, method name, tree.
 Received: TypeAlias = tuple[int, int, bytes, Any]

@@ -9,7 +9,7 @@ from typing import Any
 import cloudpickle
 import numpy as np
 
-from hal.ipc.slots import Message
+from hal.ipc.message import Message
 
 #: cloudpickle's list of modules to pickle by value is global.
 _lock = threading.Lock()

@@ -11,7 +11,7 @@ from typing import Any
 from hal.errors import ClosedError, NotFoundError
 from hal.ipc.exceptions import describe_exception
 from hal.ipc.link import CALL, ERROR, RESULT, START, UNREADABLE, Link
-from hal.ipc.slots import Message
+from hal.ipc.message import Message
 from hal.plugin.discovery import adopt_host, host_hooks
 
 _PR_SET_PDEATHSIG = 1

@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from hal.errors import CorruptDataError
+from hal.ipc.message import Cache, Message
 from hal.plugin import Bytes, Export, HookSpecs, Memory
 from hal.tree.arrays import Array
 from hal.tree.copying import PARALLEL_BYTES, copy_array, copy_of
-from hal.tree.flatten import Flat
-from hal.tree.packed import Cache, Description, Plan, plan_for_call
+from hal.tree.packed import Description, Plan
 
 #: 64-bit words: the last message that the reader has taken up, then the plan's three sizes.
 _HEADER_BYTES = 64
@@ -29,29 +29,6 @@ _IDLE_MESSAGES = 1024
 LEASE_BYTES = 128 << 10
 MOST_LEASES = 16
 LEASE_BUDGET_BYTES = 512 << 20
-
-_copy = np.ndarray.copy
-
-
-class Message:
-    """A tree that is ready to be written. It refers to the tree's arrays until then."""
-
-    __slots__ = ("arrays", "plan", "values")
-
-    def __init__(self, tree: Any, label: str) -> None:
-        flat = Flat(tree, label)
-        if flat.has_tensors:
-            index = next(i for i, leaf in enumerate(flat.arrays) if type(leaf) is not np.ndarray)
-            raise TypeError(
-                f"{flat.path(index)} is a hal.Tensor, which a call cannot carry. "
-                "Pass its .numpy() instead."
-            )
-        self.arrays = flat.arrays
-        self.plan, self.values = plan_for_call(flat)
-
-    def detach(self) -> None:
-        """Copy the arrays, so that the sender may change them before this is written."""
-        self.arrays = list(map(copy_of, self.arrays))
 
 
 class _Slot:
@@ -159,8 +136,9 @@ class Outbox:
 class _InSlot(_Slot):
     description: Description
     values_at: int
-    #: Which arrays are large enough to lease.
-    large: list[bool] | None
+    blocks: list[tuple[Array, bool]]
+    #: The offset of each array that is large enough to lease, if any is.
+    leasable: list[int | None] | None
 
 
 class Inbox:
@@ -208,7 +186,14 @@ class Inbox:
         if values_size or description.value_count:
             start = slot.values_at
             values = description.values(slot.bytes[start : start + values_size].tobytes())
-        arrays = list(map(_copy, slot.views)) if slot.large is None else self._lease(index, slot)
+        if slot.leasable is not None:
+            return description.outline.build(self._lease(index, slot), values)
+        arrays: list[Array] = []
+        for block, is_run in slot.blocks:
+            if is_run:
+                arrays.extend(block.copy())
+            else:
+                arrays.append(block.copy())
         return description.outline.build(arrays, values)
 
     def _describe(self, slot: _InSlot) -> None:
@@ -221,28 +206,33 @@ class Inbox:
         key = (text, arrays_size, outline_size)
         description = self._descriptions.get(key)
         if description is None:
-            outline, layout = text[:outline_size], text[outline_size:]
-            description = Description(self._subject, arrays_size, outline, layout, True)
+            sections = text[:outline_size], text[outline_size:]
+            description = Description(self._subject, arrays_size, *sections, allow_pickle=True)
             self._descriptions.add(key, description, len(text))
         slot.description, slot.values_at = description, end
         slot.views = description.views(slot.body)
-        large = [size >= LEASE_BYTES for size in description.layout.sizes]
-        slot.large = large if any(large) else None
+        layout = description.layout
+        # A run that is copied in one piece is also freed in one, so only small ones are.
+        small = layout.nbytes < LEASE_BYTES
+        slot.blocks = layout.blocks(slot.body) if small else [(view, False) for view in slot.views]
+        slot.leasable = None
+        if layout.largest() >= LEASE_BYTES:
+            places = zip(layout.offsets(), layout.sizes())
+            slot.leasable = [at if size >= LEASE_BYTES else None for at, size in places]
 
     def _lease(self, index: int, slot: _InSlot) -> list[Array]:
-        assert slot.large is not None
+        assert slot.leasable is not None
         held = [size for lease, size in self._leases.values() if lease() is not None]
         if len(held) >= MOST_LEASES or (held and sum(held) + slot.size > LEASE_BUDGET_BYTES):
             return list(map(copy_of, slot.views))
-        layout = slot.description.layout
-        lease = self._hooks.hal_lease(slot.memory, _HEADER_BYTES + layout.nbytes)
+        lease = self._hooks.hal_lease(slot.memory, _HEADER_BYTES + slot.description.layout.nbytes)
         self._leases[index] = weakref.ref(lease), slot.size
         # The small ones are copied, so that keeping one of them does not keep the slot.
         return [
-            np.ndarray(view.shape, view.dtype, lease, _HEADER_BYTES + offset)
-            if large
-            else view.copy()
-            for view, offset, large in zip(slot.views, layout.offsets, slot.large)
+            view.copy()
+            if at is None
+            else np.ndarray(view.shape, view.dtype, lease, _HEADER_BYTES + at)
+            for view, at in zip(slot.views, slot.leasable)
         ]
 
     def _forget(self, index: int) -> None:

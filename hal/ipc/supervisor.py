@@ -12,8 +12,8 @@ from hal.errors import CallTimeoutError, ClosedError, HalError, WorkerDiedError
 from hal.ipc.calls import Call, failure_of
 from hal.ipc.client import Client, Outcomes
 from hal.ipc.link import RESULT, START, Link
+from hal.ipc.message import Message
 from hal.ipc.process import Process
-from hal.ipc.slots import Message
 
 #: How often a busy supervisor looks whether it has been told to stop. An idle one sleeps.
 _SLICE_SECONDS = 0.05

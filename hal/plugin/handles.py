@@ -96,6 +96,6 @@ class Descriptor:
 class Export(NamedTuple):
     """What another process needs in order to import some memory."""
 
-    #: At most 255 bytes, whose meaning is the backend's own.
+    #: At most 64 bytes, whose meaning is the backend's own.
     token: bytes
     descriptor: Descriptor | None = None

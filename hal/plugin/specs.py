@@ -166,11 +166,11 @@ class HookSpecs:
 
     @_hookspec
     def hal_send(self, channel: Any, data: bytes, descriptor: Descriptor | None) -> None:
-        """Send one message of 1 to 1,024 bytes, and a duplicate of the descriptor.
+        """Send one message of at most 250 bytes, and a duplicate of the descriptor.
 
         Messages arrive whole and in order, and the receiver sees all that the sender wrote to
-        shared memory beforehand. Up to 64 unread messages never block. Raises ClosedError if the
-        peer has gone. One thread may send while another receives.
+        shared memory beforehand. Up to 16 unread messages never block. If the peer has gone, it
+        may raise ClosedError. One thread may send while another receives.
         """
 
     @_hookspec
@@ -198,7 +198,7 @@ class HookSpecs:
 
     @_hookspec
     def hal_write(self, draft: Any, offset: int, pieces: Sequence[Any]) -> None:
-        """Write C-contiguous arrays and bytes end to end. Raises OutOfMemoryError."""
+        """Write C-contiguous NumPy arrays end to end. Raises OutOfMemoryError."""
 
     @_hookspec
     def hal_commit(self, draft: Any, persist: bool) -> None:

@@ -54,8 +54,8 @@ class Flat:
         #: The distinct arrays, in order: plain NumPy ones, and `Tensor`s if `has_tensors`.
         self.arrays: list[Any] = []
         self.values: list[Any] = []
-        #: Which array leaves were torch tensors.
-        self.torch: list[int] | None = None
+        #: The indices of the array leaves that were torch tensors, as a tuple.
+        self.torch: Any = ()
         self.has_tensors = False
         #: Each array leaf's index in `arrays`, or None if no two leaves are the same array.
         self.ties: tuple[int, ...] | None = None
@@ -66,6 +66,8 @@ class Flat:
             raise ValueError(f"{label}{error.path[:40]}... {error.reason}") from None
         except _RefusedError as error:
             raise TypeError(f"{label}{error.path} {error.reason}") from None
+        if self.torch:
+            self.torch = tuple(self.torch)
         if len(self.arrays) > 1:
             self.arrays, self.ties = untie(self.arrays, not self.has_tensors)
 
@@ -150,8 +152,7 @@ class Flat:
                 "Use an array, None, bool, int, float, complex, str, bytes or a NumPy scalar."
             )
         if is_torch(item):
-            if self.torch is None:
-                self.torch = []
+            self.torch = self.torch or []
             self.torch.append(len(self.arrays))
         self.arrays.append(array)
         return ARRAY

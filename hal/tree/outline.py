@@ -23,29 +23,47 @@ from hal.tree.text import from_json, to_json
 
 #: Takes what it needs from the arrays and the values, and returns a subtree.
 _Builder: TypeAlias = Callable[[Iterator[Any], Iterator[Any]], Any]
+_Assembler: TypeAlias = Callable[[list[Any], Iterable[Any]], Any]
 
 
 class Outline:
-    __slots__ = ("_builder", "node", "ties", "torch")
+    __slots__ = ("build", "node", "ties")
 
     def __init__(self, node: Node, ties: Sequence[int] | None, torch: Sequence[int] = ()) -> None:
         self.node = node
         self.ties = ties
-        self.torch = torch
-        self._builder = _builder(node)
+        #: Given the distinct arrays, in a list that it may change, and the values: the tree.
+        self.build = (ties is None and not torch and _shortcut(node)) or _assembler(
+            node, ties, torch
+        )
 
-    def build(self, arrays: list[Any], values: Iterable[Any]) -> Any:
-        """Return the tree. `arrays` are the distinct ones, in a list that this may change."""
-        if self.ties is not None:
-            arrays = [arrays[index] for index in self.ties]
-        if self.torch:
+
+def _assembler(node: Node, ties: Sequence[int] | None, torch_leaves: Sequence[int]) -> _Assembler:
+    builder = _builder(node)
+
+    def assemble(arrays: list[Any], values: Iterable[Any]) -> Any:
+        if ties is not None:
+            arrays = [arrays[index] for index in ties]
+        if torch_leaves:
             import torch
 
-            sources = {id(arrays[index]): arrays[index] for index in self.torch}
+            sources = {id(arrays[index]): arrays[index] for index in torch_leaves}
             tensors = {key: to_torch(array, torch) for key, array in sources.items()}
-            for index in self.torch:
+            for index in torch_leaves:
                 arrays[index] = tensors[id(arrays[index])]
-        return self._builder(iter(arrays), iter(values))
+        return builder(iter(arrays), iter(values))
+
+    return assemble
+
+
+def _shortcut(node: Node) -> _Assembler | None:
+    """The same as `_assembler`, for one array or one container of them, as most calls carry."""
+    if node == ARRAY:
+        return lambda arrays, values: arrays[0]
+    if isinstance(node, tuple) and isinstance(node[2], str) and VALUE not in node[2]:
+        make = _maker(node[0], node[1])
+        return lambda arrays, values: make(arrays)
+    return None
 
 
 def _builder(node: Node) -> _Builder:

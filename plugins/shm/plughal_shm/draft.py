@@ -7,8 +7,13 @@ import fcntl
 import os
 import stat
 import threading
+from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
+from operator import attrgetter
 from typing import Any
+
+import numpy as np
 
 from hal.errors import HalError, OutOfMemoryError
 from hal.plugin import Descriptor
@@ -143,13 +148,11 @@ def sweep(path: str) -> int:
 
 def _unwritten(batch: list[Any], written: int) -> list[Any]:
     """Return what is left after a write, which stops at 2 GiB or when the folder is full."""
-    for index, piece in enumerate(batch):
-        size = len(piece) if type(piece) is bytes else piece.nbytes
-        if written < size:
-            flat = piece if type(piece) is bytes else piece.reshape(-1).view("u1")
-            return [flat[written:], *batch[index + 1 :]]
-        written -= size
-    return []
+    ends = list(accumulate(map(attrgetter("nbytes"), batch)))
+    index = bisect_right(ends, written)
+    if index == len(batch):
+        return []
+    return [np.frombuffer(batch[index], np.uint8)[written - ends[index] :], *batch[index + 1 :]]
 
 
 @atexit.register

@@ -1,0 +1,75 @@
+"""A tree on its way out, and the caches that make a repeated one cheap."""
+
+from collections.abc import Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from hal.tree.copying import copy_of
+from hal.tree.flatten import Flat
+from hal.tree.layout import spec_of
+from hal.tree.packed import Plan
+from hal.tree.values import encode_values
+
+_T = TypeVar("_T")
+_ndarray = np.ndarray
+
+
+class Cache(dict[Hashable, _T]):
+    """Starts afresh when full, so that a hit needs no bookkeeping."""
+
+    _ENTRY_BYTES = 1024
+    _CAPACITY_BYTES = 1 << 20
+    _used = 0
+
+    def add(self, key: Hashable, value: _T, nbytes: int) -> _T:
+        weight = nbytes + self._ENTRY_BYTES
+        if self._used + weight > self._CAPACITY_BYTES:
+            self.clear()
+            self._used = 0
+        self._used += weight
+        self[key] = value
+        return value
+
+
+_plans: Cache[Plan] = Cache()
+
+
+class Message:
+    """A tree that is ready to be written. It refers to the tree's arrays until then."""
+
+    __slots__ = ("arrays", "plan", "values")
+
+    def __init__(self, tree: Any, label: str) -> None:
+        # Most calls take one array and return one. Walking those would add a tenth to their time.
+        lone = tree[0] if type(tree) is tuple and len(tree) == 1 else tree
+        if type(lone) is _ndarray:
+            key = (lone.dtype, lone.shape, lone is tree)
+            if (plan := _plans.get(key)) is not None:
+                self.arrays, self.plan, self.values = [lone], plan, b""
+            else:
+                self._walk(tree, label)
+                _plans.add(key, self.plan, 0)
+        else:
+            self._walk(tree, label)
+
+    def _walk(self, tree: Any, label: str) -> None:
+        flat = Flat(tree, label)
+        self.arrays = arrays = flat.arrays
+        if flat.has_tensors:
+            index = next(i for i, leaf in enumerate(arrays) if type(leaf) is not _ndarray)
+            raise TypeError(
+                f"{flat.path(index)} is a hal.Tensor, which a call cannot carry. "
+                "Pass its .numpy() instead."
+            )
+        key = (flat.node, flat.ties, flat.torch, *map(spec_of, arrays))
+        plan = _plans.get(key)
+        if plan is None:
+            plan = Plan(flat, map(spec_of, arrays), for_worker=True)
+            _plans.add(key, plan, len(plan.description) + 16 * len(arrays))
+        self.plan = plan
+        self.values = encode_values(flat.values) if flat.values else b""
+
+    def detach(self) -> None:
+        """Copy the arrays, so that the sender may change them before this is written."""
+        self.arrays = list(map(copy_of, self.arrays))
