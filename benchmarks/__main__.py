@@ -1,0 +1,36 @@
+"""Run the benchmarks, and print their tables as Markdown."""
+
+import argparse
+import importlib
+import os
+import platform
+from importlib.metadata import version
+from pathlib import Path
+
+_GROUPS = {"model": "sharing", "small_arrays": "sharing", "echo": "calls", "idle": "calls"}
+_PACKAGES = ("numpy", "torch", "safetensors", "tensordict", "iceoryx2")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(_GROUPS)} (default: all)")
+    parser.add_argument("--rounds", type=int, default=21, help="turns for each contender")
+    options = parser.parse_args()
+    if unknown := set(options.groups) - set(_GROUPS):
+        parser.error(f"no such group: {', '.join(unknown)}")
+    if options.rounds < 2:
+        parser.error("--rounds must be 2 or more")
+
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    print(
+        f"{next(names, platform.machine())}, {len(os.sched_getaffinity(0))} cores, "
+        f"Python {platform.python_version()}, "
+        f"{', '.join(f'{name} {version(name)}' for name in _PACKAGES)}; {options.rounds} rounds."
+    )
+    for group in options.groups or _GROUPS:
+        getattr(importlib.import_module(f"benchmarks.{_GROUPS[group]}"), group)(options.rounds)
+
+
+if __name__ == "__main__":
+    main()
