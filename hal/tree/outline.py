@@ -151,6 +151,8 @@ def decode_outline(data: bytes, allow_pickle: bool) -> tuple[Outline, int, int]:
             raise ValueError("a container has more or fewer keys than children")
         if not KEY_TYPES.issuperset(map(type, keys)):
             raise ValueError("a key is neither a str nor an int")
+        if len(set(keys)) != len(keys):
+            raise ValueError("a key is repeated")
         if kind in (DICT, ORDERED_DICT):
             return kind, keys, children
         _check_indices([kind], len(kinds))

@@ -1,0 +1,129 @@
+import gc
+import itertools
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+import hal
+
+pytest.register_assert_rewrite("support")
+
+from support.service import Service  # noqa: E402
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+BACKEND = os.environ.get("HAL_TEST_BACKEND", "shm")
+_numbers = itertools.count()
+
+
+@pytest.fixture(autouse=True)
+def shm_folder(monkeypatch):
+    """The folder of this test's bundles, which no other test or program sees."""
+    parent = tempfile.mkdtemp(prefix="plughal-test-", dir="/dev/shm")
+    monkeypatch.setenv("HAL_SHM_DIR", parent)
+    monkeypatch.delenv("HAL_BACKEND", raising=False)
+    yield Path(parent, f"plughal-{os.geteuid()}")
+    monkeypatch.undo()
+    with monkeypatch.context() as patch:
+        patch.setenv("HAL_SHM_DIR", parent)
+        shutil.rmtree(parent)
+        hal.gc()  # lets go of what the test left published
+        shutil.rmtree(parent)
+
+
+@pytest.fixture
+def install_backend(tmp_path, monkeypatch):
+    """Install a backend by entry point, as pip would, for this process and its children."""
+    site = tmp_path / "site"
+    site.mkdir()
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("PYTHONPATH", str(site))
+    modules = []
+
+    def install(name, reference=None, source=None):
+        if source is not None:
+            modules.append(module := f"backend_{name}_{next(_numbers)}")
+            (site / f"{module}.py").write_text(source)
+            reference = f"{module}:Plugin"
+        info = site / f"{name}-1.0.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[plughal.backends]\n{name} = {reference}\n")
+        os.utime(site, (0, next(_numbers)))  # the import system caches a folder by its time
+
+    yield install
+    for module in modules:
+        sys.modules.pop(module, None)
+
+
+@pytest.fixture
+def lazy(install_backend):
+    """The simulated device, and its backend instance."""
+    install_backend("lazy", "support.lazy_backend:LazyBackend")
+    with hal.open("lazy") as device:
+        yield device, device._context.hooks.hal_alloc.__self__
+
+
+@pytest.fixture(params=[BACKEND, "simulated"])
+def device(request):
+    if request.param == "simulated":
+        yield request.getfixturevalue("lazy")[0]
+    else:
+        with hal.open(request.param) as device:
+            yield device
+
+
+@pytest.fixture(scope="module")
+def shared_worker():
+    with hal.spawn(Service) as worker:
+        yield worker
+
+
+@pytest.fixture
+def spawn():
+    """Spawn workers that are ended with the test."""
+    workers = []
+
+    def start(factory=Service, **options):
+        workers.append(hal.spawn(factory, **options))
+        return workers[-1]
+
+    gc.collect()  # earlier tests' leftovers, which would upset counts of slots and descriptors
+    yield start
+    for worker in workers:
+        worker.close(timeout=0)
+
+
+@pytest.fixture(params=[BACKEND, "simulated", "bundle", "call", "submit"])
+def carry(request):
+    """Send a tree along one of the paths that there are, and return what arrives."""
+    if request.param == "bundle":
+
+        def through_bundle(tree):
+            with hal.publish("carried", tree):
+                return hal.attach("carried")
+
+        yield through_bundle
+    elif request.param == "call":
+        yield request.getfixturevalue("shared_worker").proxy.echo
+    elif request.param == "submit":
+        worker = request.getfixturevalue("shared_worker")
+        yield lambda tree: worker.submit("echo", tree).result()
+    elif request.param == "simulated":
+        device = request.getfixturevalue("lazy")[0]
+        yield lambda tree: device.get(device.put(tree))
+    else:
+        with hal.open(request.param) as device:
+            yield lambda tree: device.get(device.put(tree))

@@ -1,0 +1,99 @@
+"""Running and watching other processes."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+import traceback
+from pathlib import Path
+
+TESTS = Path(__file__).parent.parent
+_PRELUDE = "import os, signal, sys, time\nimport numpy as np\nimport hal\n"
+
+
+def _command(code):
+    return [sys.executable, "-P", "-c", _PRELUDE + textwrap.dedent(code)]
+
+
+def _environment():
+    path = filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
+
+
+def run_python(code, prefix=()):
+    """Run code to its end, and return what it printed. It must succeed and not complain."""
+    result = subprocess.run(
+        [*prefix, *_command(code)], env=_environment(), capture_output=True, text=True, timeout=100
+    )
+    assert (result.returncode, result.stderr) == (0, ""), result.stdout + result.stderr
+    return result.stdout
+
+
+@contextlib.contextmanager
+def background_python(code):
+    """Run code as the leader of a process group, all of which is killed afterwards."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(
+        _command(code), env=_environment(), text=True, start_new_session=True, **pipes
+    ) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+@contextlib.contextmanager
+def forked(function):
+    """Run `function` in a forked child once the block ends, and require that it succeeds."""
+    reader, writer = os.pipe()
+    pid = os.fork()
+    if pid == 0:
+        try:
+            os.read(reader, 1)
+            function()
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+        os._exit(0)
+    try:
+        yield
+    finally:
+        os.write(writer, b"!")
+        _, status = os.waitpid(pid, 0)
+        os.close(reader)
+        os.close(writer)
+    assert status == 0
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 30
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] not in "ZX"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def slot_sizes(pid="self"):
+    """The sizes of the slots that a process has mapped."""
+    lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    ranges = [line.split()[0].split("-") for line in lines if "memfd:plughal" in line]
+    return [int(end, 16) - int(start, 16) for start, end in ranges]
+
+
+def open_descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+def status_bytes(field):
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field + ":"))

@@ -1,0 +1,69 @@
+"""Each fast path gives what its plain twin does."""
+
+import os
+
+import numpy as np
+import pytest
+
+from hal.ipc.message import Message
+from hal.tree import copying, outline, ties
+from hal.tree.flatten import Flat
+from hal.tree.layout import Layout, spec_of
+from hal.tree.packed import Plan
+from support.trees import Point, assert_same
+
+GRID = np.arange(12).reshape(3, 4)
+
+
+def test_quick_addresses_are_numpys_and_are_in_use():
+    for array in (
+        GRID,
+        GRID[1:],
+        GRID[::-1],
+        np.empty(0),
+        np.frombuffer(b"abc", "u1"),
+        GRID[0, 0, ...],
+    ):
+        assert ties.quick_addresses([array]) == ties.plain_addresses([array])
+    assert ties._addresses is ties.quick_addresses
+
+
+@pytest.mark.parametrize("tree", [GRID, (GRID,), [GRID], GRID.T, ((GRID,),), (GRID, GRID)])
+def test_a_cached_plan_is_the_one_that_walking_gives(tree):
+    flat = Flat(tree, "tree")
+    walked = Plan(flat, map(spec_of, flat.arrays), for_worker=True)
+    for message in (Message(tree, "tree"), Message(tree, "tree")):
+        assert message.plan.description == walked.description
+        assert_same(message.arrays, flat.arrays)
+
+
+@pytest.mark.parametrize("tree", [GRID, [], (GRID,), {"a": GRID, 1: GRID.T}, Point(GRID, GRID.T)])
+def test_the_short_way_to_build_a_tree_equals_the_long_one(tree):
+    flat = Flat(tree, "tree")
+    assert_same(outline._shortcut(flat.node)(flat.arrays, ()), tree)
+    assert_same(outline._assembler(flat.node, None, ())(flat.arrays, ()), tree)
+
+
+def test_a_wide_container_has_the_structure_that_a_loop_gives():
+    arrays = [GRID + i for i in range(9)]
+    subclassed = [array.view(np.recarray) for array in arrays]
+    assert Flat(arrays, "tree").node == Flat(subclassed, "tree").node
+
+
+def test_runs_are_the_arrays_that_one_by_one_gives():
+    shapes = [(3,), (3,), (3,), (), (), (2, 5), (2, 5), (0,), (0,), (3,), (32,), (32,)]
+    layout = Layout.of([(np.dtype("i2"), shape) for shape in shapes])
+    buffer = np.arange(layout.nbytes // 2, dtype="i2").view("u1")
+    plain = [np.ndarray(shape, "i2", buffer, at) for shape, at in zip(shapes, layout.offsets())]
+    views = layout.views(buffer)
+    assert_same(views, plain)
+    assert all(view.flags.c_contiguous for view in views)
+
+
+@pytest.mark.parametrize("shape", [(9_000_001,), (1, 3, 3_000_001), (3001, 3003)])
+@pytest.mark.parametrize("transpose", [False, True])
+def test_a_copy_by_several_threads_equals_one_by_a_single_thread(monkeypatch, shape, transpose):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
+    source = np.random.default_rng(0).integers(256, size=shape, dtype="u1")
+    source = source.T if transpose else source
+    assert_same(copying.copy_of(source), source.copy())

@@ -1,0 +1,111 @@
+"""torch tensors, on every path."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import hal
+from support.processes import run_python
+
+pytestmark = pytest.mark.torch
+torch = pytest.importorskip("torch", reason="PyTorch is not installed; `tox -e torch` has it")
+
+DTYPES = [
+    torch.bool,
+    torch.uint16,
+    torch.float16,
+    torch.bfloat16,
+    torch.float8_e4m3fn,
+    torch.cdouble,
+]
+
+
+def as_bytes(leaf):
+    if isinstance(leaf, np.ndarray):
+        return leaf.tobytes()
+    return leaf.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+
+
+def tied_model():
+    model = torch.nn.Sequential(torch.nn.Embedding(1000, 64), torch.nn.Linear(64, 1000, bias=False))
+    model[1].weight = model[0].weight
+    return model
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_tensors_keep_their_bits(carry, dtype):
+    tensor = torch.arange(12.0).reshape(3, 4).to(dtype)
+    tree = [tensor, tensor.T, tensor[1, 2], tensor[:0]]
+    for arrived, sent in zip(carry(tree), tree, strict=True):
+        assert str(arrived.dtype).removeprefix("torch.") == str(dtype).removeprefix("torch.")
+        assert (tuple(arrived.shape), as_bytes(arrived)) == (sent.shape, as_bytes(sent))
+
+
+def test_tensors_that_require_grad_or_are_lazily_conjugated_are_accepted(carry):
+    weight = torch.nn.Parameter(torch.ones(2, dtype=torch.bfloat16))
+    number = torch.tensor([1 + 2j])
+    arrived = carry([weight, weight * 2, number, number.conj(), number.conj().imag])
+    assert [complex(leaf[0].item()) for leaf in arrived] == [1, 2, 1 + 2j, 1 - 2j, -2]
+
+
+def test_a_state_dicts_tied_weights_arrive_as_one(carry):
+    arrived = carry(tied_model().state_dict())
+    assert arrived["0.weight"] is arrived["1.weight"]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.eye(2).to_sparse(),
+        lambda: torch.eye(2).to_sparse_csr(),
+        lambda: torch.empty(2, device="meta"),
+        lambda: torch.empty(2, dtype=torch.complex32),
+    ],
+    ids=["coo", "csr", "meta", "complex32"],
+)
+def test_a_tensor_with_no_plain_values_is_refused_by_its_path(carry, make):
+    with pytest.raises(TypeError, match=r"\['weight'\] is a"):
+        carry({"weight": make()})
+
+
+@pytest.mark.parametrize("count", [4, 100_000])
+def test_in_a_call_each_leaf_keeps_its_framework(shared_worker, count):
+    tensor = torch.ones(count, requires_grad=True)
+    tree = [tensor, np.ones(count, "f4"), tensor.detach().numpy()]
+    names = shared_worker.call("evaluate", "[type(leaf).__name__ for leaf in x]", tree)
+    assert names == ["Tensor", "ndarray", "ndarray"]
+    kept = [shared_worker.call("add_in_place", tensor, amount) for amount in range(4)]
+    assert [(t.requires_grad, t.unique().item()) for t in kept] == [
+        (False, i + 1) for i in range(4)
+    ]
+    assert type(shared_worker.call("echo", tree[1])) is np.ndarray
+
+
+def test_a_model_loads_from_a_bundle_with_no_copy():
+    model, tokens = tied_model(), torch.tensor([1, 2, 3])
+    assert hal.publish("model", model.state_dict()).nbytes < 1.1 * model[0].weight.nbytes
+    state, loaded = hal.attach("model", framework="torch"), tied_model()
+    loaded.load_state_dict(state, assign=True)
+    assert loaded[1].weight.data_ptr() == state["0.weight"].data_ptr()
+    assert torch.equal(loaded(tokens), model(tokens))
+
+
+def test_attached_tensors_are_copy_on_write_and_outlive_the_bundle():
+    with hal.publish("model", np.ones(10_000, ml_dtypes.bfloat16)):
+        changed, other = (hal.attach("model", framework="torch") for _ in range(2))
+        changed.mul_(3)
+        assert run_python("print(hal.attach('model').max())") == "1\n"
+    hal.unlink("model")
+    assert (changed.dtype, changed.max(), other.max()) == (torch.bfloat16, 3, 1)
+
+
+def test_big_endian_arrays_attach_with_their_values():
+    hal.publish("model", np.array([1, 256], ">i4"))
+    assert hal.attach("model", framework="torch").tolist() == [1, 256]
+
+
+def test_a_dtype_that_torch_lacks_is_named_by_its_path():
+    hal.publish("model", {"fine": np.ones(2), "dates": np.zeros(2, "M8[s]")})
+    with pytest.raises(TypeError, match=r"tree\['dates'\] has dtype datetime64"):
+        hal.attach("model", framework="torch")
