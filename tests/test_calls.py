@@ -2,9 +2,12 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import gc
 import pickle
+import sys
 import threading
+import weakref
 
 import numpy as np
 import pytest
@@ -242,6 +245,80 @@ def test_a_done_callback_may_call_the_worker(shared_worker, tmp_path):
     assert (answers, behind.result()) == ([1], 2)
 
 
+def test_many_callbacks_may_call_each_others_workers(spawn, tmp_path):
+    workers, answers = [spawn(), spawn()], []
+    for worker, other in (workers, workers[::-1]):
+        worker.submit("block", str(tmp_path))
+        for number in range(200):
+            worker.submit("echo", number).add_done_callback(
+                lambda done, other=other: answers.append(other.call("echo", done.result()))
+            )
+    (tmp_path / "go").touch()
+    wait_until(lambda: len(answers) == 400)
+    assert sorted(answers) == sorted([*range(200)] * 2)
+
+
+def test_a_stuck_or_exiting_callback_holds_up_no_call_and_no_timeout(spawn, tmp_path):
+    worker, release = spawn(call_timeout=2), threading.Event()
+    first = worker.submit("block", str(tmp_path))
+    first.add_done_callback(lambda _: (release.wait(), sys.exit()))
+    second = worker.submit("echo", 2)
+    (tmp_path / "go").touch()
+    assert worker.call("echo", 3) == 3
+    with pytest.raises(hal.CallTimeoutError):
+        worker.call("sleep", 600)
+    release.set()
+    assert second.result() == 2
+
+
+def test_an_idle_worker_gives_large_slots_back(spawn, monkeypatch):
+    monkeypatch.setattr("hal.ipc.supervisor._IDLE_SECONDS", 0.2)
+    before = sum(slot_sizes())
+    worker = spawn()
+    kept = worker.call("full", 100_000, 7)
+    worker.call("echo", np.ones(4 << 20))
+    wait_until(lambda: max(slot_sizes(worker.pid), default=0) == 64 << 10)
+    wait_until(lambda: sum(slot_sizes()) - before < 2 * kept.nbytes)
+    assert worker.call("echo", np.ones(4 << 20)).sum() == 4 << 20
+    assert set(kept) == {7}
+
+
+def test_few_large_calls_are_in_flight_at_once(spawn, tmp_path):
+    worker, before = spawn(), sum(slot_sizes())
+    worker.submit("block", str(tmp_path))
+    futures = [worker.submit("evaluate", "len(x)", np.ones(4 << 20)) for _ in range(6)]
+    assert sum(slot_sizes()) - before < 100 << 20
+    (tmp_path / "go").touch()
+    assert {future.result() for future in futures} == {4 << 20}
+
+
+@pytest.mark.parametrize("queued", [False, True])
+def test_a_failed_call_does_not_keep_its_arguments(shared_worker, queued):
+    argument = np.ones(3)
+    watch = weakref.ref(argument)
+    gc.disable()
+    try:
+        if queued:
+            shared_worker.submit("sleep", 0.1)
+        with contextlib.suppress(ZeroDivisionError):
+            shared_worker.call("evaluate", "1 / 0", argument)
+        del argument
+        wait_until(lambda: watch() is None)
+    finally:
+        gc.enable()
+
+
+def test_a_worker_with_no_slot_for_an_error_still_answers(spawn):
+    worker = spawn()
+    worker.call("execute", "limits = resource.getrlimit(resource.RLIMIT_NOFILE)")
+    statement = (
+        "resource.setrlimit(resource.RLIMIT_NOFILE, (3, limits[1])); raise OSError('x' * 99_999)"
+    )
+    with pytest.raises(hal.HalError, match="could not reply: OSError: xxx"):
+        worker.call("execute", statement)
+    assert worker.call("echo", 1) == 1
+
+
 def test_a_submit_does_not_wait_for_another_threads_call(shared_worker, tmp_path):
     thread = threading.Thread(target=shared_worker.call, args=("block", str(tmp_path)))
     thread.start()
@@ -257,6 +334,8 @@ def test_a_submit_does_not_wait_for_another_threads_call(shared_worker, tmp_path
     [
         "raise ValueError('bad', 3)",
         "{}[1, 'a']",
+        "{}[np.int64(3)]",
+        "raise ValueError([1, {'a': 2}])",
         "open('/no/such/file')",
         "b'\\xff'.decode()",
         "next(iter([]))",
@@ -281,8 +360,10 @@ def test_an_exception_group_keeps_its_members(shared_worker):
 
 
 def test_an_exception_with_an_odd_argument_keeps_its_type_and_text(shared_worker):
-    with pytest.raises(ValueError, match=r"^\[0 1 2\]"):
-        shared_worker.call("execute", "raise ValueError(np.arange(3))")
+    with pytest.raises(ValueError, match=r"^\{1\}"):
+        shared_worker.call("execute", "raise ValueError({1})")
+    with pytest.raises(ValueError, match=r"^\[\[\.\.\.\]\]"):
+        shared_worker.call("execute", "loop = []; loop.append(loop); raise ValueError(loop)")
 
 
 @pytest.mark.parametrize(

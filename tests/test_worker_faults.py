@@ -12,8 +12,10 @@ import numpy as np
 import pytest
 
 import hal
-from support.processes import background_python, is_running, wait_until
+from support.processes import background_python, is_running, run_python, wait_until
 from support.service import Service
+
+LINGERING_THREAD = "import threading; threading.Thread(target=time.sleep, args=[600]).start()"
 
 
 @pytest.mark.parametrize(
@@ -22,6 +24,7 @@ from support.service import Service
         (("segfault",), "SIGSEGV during the call to 'segfault'", -signal.SIGSEGV),
         (("execute", "os._exit(3)"), "exited with code 3", 3),
         (("execute", "raise SystemExit(4)"), "exited with code 4", 4),
+        (("execute", f"{LINGERING_THREAD}; raise SystemExit(5)"), "exited with code 5", 5),
     ],
 )
 def test_a_death_is_named_and_is_final(spawn, call, message, returncode):
@@ -43,6 +46,67 @@ def test_a_death_is_noticed_though_a_forked_child_lives_on(spawn, tmp_path):
         assert is_running(int(record.read_text()))
     finally:
         os.kill(int(record.read_text()), signal.SIGKILL)
+
+
+def test_a_death_whose_cause_is_hidden_is_not_called_a_clean_exit():
+    code = """
+        from support.service import Service
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+        error = hal.spawn(Service).submit("segfault").exception()
+        print(type(error).__name__, error.returncode)
+    """
+    assert run_python(code) == "WorkerDiedError None\n"
+
+
+def test_a_restart_has_the_environment_and_folder_of_the_spawn(spawn, tmp_path, monkeypatch):
+    monkeypatch.setenv("VISIBLE_DEVICES", "0")
+    worker, folder = spawn(restart=True), os.getcwd()
+    monkeypatch.setenv("VISIBLE_DEVICES", "1")
+    monkeypatch.chdir(tmp_path)
+    worker.submit("segfault")
+    assert worker.call("evaluate", "os.environ['VISIBLE_DEVICES'], os.getcwd()") == ("0", folder)
+
+
+@pytest.mark.parametrize(
+    ("in_handler", "outcome"),
+    [
+        ("worker.close()", "answered"),
+        ("worker.close(timeout=0)", "ClosedError"),
+        ("worker.call('echo', 1)", "RuntimeError"),
+    ],
+)
+def test_a_signal_handler_that_uses_the_worker_mid_call_does_not_deadlock(
+    tmp_path, in_handler, outcome
+):
+    code = f"""
+        from support.service import Service
+        def handler(*_):
+            {in_handler}
+            open({str(tmp_path / "go")!r}, "w").close()
+        signal.signal(signal.SIGUSR1, handler)
+        worker = hal.spawn(Service)
+        try:
+            steps = "os.kill(os.getppid(), {signal.SIGUSR1:d}) or Service().block(x, 'answered')"
+            print(worker.call("evaluate", steps, {str(tmp_path)!r}))
+        except Exception as error:
+            print(type(error).__name__)
+    """
+    assert run_python(code) == outcome + "\n"
+
+
+def test_an_interrupted_call_that_was_still_queued_never_runs(spawn, tmp_path):
+    def interrupt(frame, event, argument):
+        if event == "c_call" and argument.__qualname__ == "SimpleQueue.get":
+            raise KeyboardInterrupt
+
+    worker = spawn()
+    for _ in range(8):
+        worker.submit("block", str(tmp_path))
+    with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        sys.setprofile(interrupt)
+        worker.call("keep", 1)
+    (tmp_path / "go").touch()
+    assert worker.call("all_kept") == []
 
 
 def test_a_dead_worker_does_not_bring_sigpipe():
@@ -83,11 +147,13 @@ def test_a_restart_runs_the_calls_that_had_not_started_and_none_twice(spawn, tmp
 
 
 @pytest.mark.parametrize("count", [10, 100_000])
-def test_a_call_that_is_sent_again_has_its_original_arguments(spawn, count):
+def test_a_call_that_is_sent_again_has_its_original_arguments(spawn, tmp_path, count):
     worker, source = spawn(restart=True), np.full(count, 7)
-    worker.submit("execute", "time.sleep(0.1); os._exit(1)")
+    worker.submit("block", str(tmp_path))
     future = worker.submit("echo", source)
     source[:] = 0
+    wait_until((tmp_path / "started").exists)
+    os.kill(worker.pid, signal.SIGKILL)
     assert set(future.result()) == {7}
 
 
@@ -205,8 +271,8 @@ def test_ctrl_c_ends_a_program_that_is_waiting(waiting_in):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
 @pytest.mark.parametrize("method", ["call", "submit"])
-@pytest.mark.parametrize("new_slots", [False, True])
-def test_ctrl_c_at_every_step_of_a_call_leaves_the_worker_usable(spawn, method, new_slots):
+@pytest.mark.parametrize("setting", ["alone", "in new slots", "behind a submit"])
+def test_ctrl_c_at_every_step_of_a_call_leaves_the_worker_usable(spawn, method, setting):
     """Python runs signal handlers as it enters a function, and as a C function returns."""
     worker, kept = spawn(), []
     for step in itertools.count():
@@ -216,9 +282,10 @@ def test_ctrl_c_at_every_step_of_a_call_leaves_the_worker_usable(spawn, method, 
             if event in ("call", "c_return") and next(events) == step:
                 raise KeyboardInterrupt
 
-        if new_slots:
-            worker._client._link._outbox.clear()
-            worker._client._link.start_afresh()
+        if setting == "in new slots":
+            worker._client._link.shed_slots()
+        elif setting == "behind a submit":
+            worker.submit("sleep", 0.01)
         sent = np.full(20_000, -1)
         try:
             sys.setprofile(interrupt)

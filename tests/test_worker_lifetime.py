@@ -213,17 +213,21 @@ def test_a_worker_outlives_the_thread_that_spawned_it(spawn):
     assert workers[0].call("echo", 1) == 1
 
 
-def test_a_forked_child_can_neither_use_nor_close_its_parents_worker(spawn):
+def test_a_forked_child_can_neither_use_nor_close_its_parents_worker(spawn, tmp_path):
     worker = spawn()
+    future = worker.submit("block", str(tmp_path))
 
     def in_child():
         with pytest.raises(hal.ClosedError, match="fork"):
             worker.call("echo", 1)
+        with pytest.raises(hal.ClosedError, match="process that submitted"):
+            future.result()
         worker.close()
         with hal.spawn(Service) as own:
             assert own.call("echo", 2) == 2
 
     with forked(in_child):
+        (tmp_path / "go").touch()
         assert worker.call("echo", 3) == 3
     assert worker.call("echo", 4) == 4
 

@@ -1,17 +1,18 @@
 """One call, from its request to its outcome."""
 
 import functools
-from concurrent.futures import Future
+from queue import SimpleQueue
 from typing import Any
 
 from hal.ipc.exceptions import rebuild_exception
-from hal.ipc.link import CALL, ERROR, MAX_NAME_BYTES, RESULT, Received
+from hal.ipc.futures import CallFuture, Completer
+from hal.ipc.link import CALL, ERROR, MAX_NAME_BYTES, PING, RESULT, Received
 from hal.ipc.message import Message
 from hal.ipc.slots import OutSlot
 
 
 class Call:
-    __slots__ = ("abandoned", "future", "kind", "message", "name", "number", "slot")
+    __slots__ = ("abandoned", "future", "kind", "mailbox", "message", "name", "number", "slot")
 
     def __init__(self, kind: int, name: bytes, message: Message) -> None:
         self.kind = kind
@@ -20,8 +21,10 @@ class Call:
         #: Once it is sent: its number, which is also its message's, and where it was written.
         self.number = 0
         self.slot: OutSlot | None = None
-        #: None while the caller's own thread reads the reply.
-        self.future: Future[Any] | None = None
+        #: Where the outcome goes, unless the caller reads the reply itself. A blocking call has a
+        #: mailbox, since Ctrl-C can leave a future locked for ever.
+        self.future: CallFuture | None = None
+        self.mailbox: SimpleQueue[Received] | None = None
         #: Nobody waits for the outcome.
         self.abandoned = False
 
@@ -31,20 +34,15 @@ class Call:
 
     def begin(self) -> bool:
         """Rule out cancelling, and say whether that came in time."""
-        future = self.future
-        return future is None or future.running() or future.set_running_or_notify_cancel()
+        return self.future is None or self.future.begin()
 
-    def settle(self, outcome: Received | BaseException) -> None:
-        """Complete the future, which runs its callbacks."""
+    def settle(self, outcome: Received, completer: Completer) -> None:
         self.slot = None
-        if self.future is None or not self.begin():
-            return
-        if isinstance(outcome, BaseException):
-            self.future.set_exception(outcome)
-        elif outcome[0] == RESULT:
-            self.future.set_result(outcome[3])
-        else:
-            self.future.set_exception(failure_of(outcome))
+        if self.mailbox is not None:
+            self.mailbox.put(outcome)
+        elif self.future is not None and self.future.begin():
+            failed = outcome[0] != RESULT
+            completer.complete(self.future, failed, failure_of(outcome) if failed else outcome[3])
 
     def __str__(self) -> str:
         return f"the call to {self.name.decode()!r}" if self.kind == CALL else "a call"
@@ -55,6 +53,12 @@ def method_call(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> C
         raise TypeError(f"The first argument must be the method's name, not {method!r}.")
     tree = dict([*enumerate(args), *kwargs.items()]) if kwargs else args
     return Call(CALL, _encode_name(method), Message(tree, "arguments"))
+
+
+def ping() -> Call:
+    call = Call(PING, b"", Message((), "ping"))
+    call.abandoned = True
+    return call
 
 
 @functools.lru_cache(maxsize=1024)

@@ -5,38 +5,42 @@ A call that is alone reads its own reply, so that the usual case involves no oth
 """
 
 import contextlib
+import functools
 import math
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from queue import SimpleQueue
+from threading import get_ident
 from time import monotonic
 from typing import Any
 
 from hal.errors import ClosedError, HalError
-from hal.ipc.calls import Call, failure_of, method_call
-from hal.ipc.link import PING, RESULT, Link, Received
-from hal.ipc.message import Message
+from hal.ipc.calls import Call, failure_of, method_call, ping
+from hal.ipc.futures import CallFuture
+from hal.ipc.link import RESULT, Link, Received, failed
 
 #: The most calls in flight, each with a slot each way. The rest wait here, in private memory.
 _WINDOW = 8
+#: Beyond two calls, the most that their arguments may take.
+_WINDOW_BYTES = 64 << 20
 
-Outcomes = list[tuple[Call, Received | BaseException]]
+Outcomes = list[tuple[Call, Received]]
 
 
 class Client:
-    def __init__(self, timeout: float, wait: Callable[[Future[Any]], Any]) -> None:
+    def __init__(self, timeout: float) -> None:
         self.timeout = timeout
-        self._wait = wait
-        self._lock = threading.Lock()
+        #: Never taken twice by one thread, but it knows its owner.
+        self._lock: Any = threading.RLock()
         #: Tells the supervisor to look again. Safe to use in a finalizer, unlike a lock.
         self.wake: SimpleQueue[None] = SimpleQueue()
         self._link: Link | None = None
         self._queued: deque[Call] = deque()
         self._sent: dict[int, Call] = {}
-        #: The call whose own thread is reading the link.
+        #: The call whose own thread is reading the link, and that thread.
         self._reader: Call | None = None
+        self._reading_thread = 0
         #: When the worker became free to start the oldest call in flight.
         self._since = 0.0
         #: Makes the error for new calls, once none are taken.
@@ -46,13 +50,17 @@ class Client:
 
     def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = method_call(method, args, kwargs)
+        if self._lock._is_owned() or (self._reader is not None and self.is_reentered()):
+            raise _reentered()
         try:
             with self._lock:
                 link = self._link
                 if link is None or self._sent or self._queued or self.refusal is not None:
                     link = None
+                    call.mailbox = SimpleQueue()
                     self._admit(call)
                 else:
+                    self._reading_thread = get_ident()
                     self._reader = call
                     self._send(link, call)
             reply = None
@@ -63,7 +71,7 @@ class Client:
                     pass  # the supervisor will find the same
                 with self._lock:
                     if reply is None:
-                        call.future = Future()
+                        call.mailbox = SimpleQueue()
                     else:
                         del self._sent[call.number]
                     self._reader = None
@@ -72,20 +80,26 @@ class Client:
                             self._since = monotonic()
                         self.wake.put(None)
             if reply is None:
-                assert call.future is not None
-                return self._wait(call.future)
+                assert call.mailbox is not None
+                reply = call.mailbox.get()
         except BaseException:
             self._abandon(call)
             raise
-        if reply[0] != RESULT:
+        if reply[0] == RESULT:
+            return reply[3]
+        try:
             raise failure_of(reply)
-        return reply[3]
+        finally:
+            del reply  # or the traceback would hold its own exception, and so the arguments
 
-    def submit(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Future[Any]:
+    def submit(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallFuture:
         call = method_call(method, args, kwargs)
+        if self._lock._is_owned():
+            raise _reentered()
+        call.future = future = CallFuture()
         try:
             with self._lock:
-                future = self._admit(call)
+                self._admit(call)
                 if call.slot is None:
                     call.message.detach()
                 else:
@@ -95,18 +109,27 @@ class Client:
             raise
         return future
 
-    def _admit(self, call: Call) -> Future[Any]:
+    def is_reentered(self) -> bool:
+        """Is this a signal handler or finalizer, with the client held by what it interrupted?"""
+        reading = self._reader is not None and self._reading_thread == get_ident()
+        return reading or self._lock._is_owned()
+
+    def _admit(self, call: Call) -> None:
         if self.refusal is not None:
             raise self.refusal()
-        call.future = Future()
         if not self._sent and not self._queued:
             self.wake.put(None)
-        if self._link is None or self._queued or len(self._sent) >= _WINDOW:
+        if self._link is None or self._queued or not self._has_room():
             self._queued.append(call)
         else:
             call.begin()
             self._send(self._link, call)
-        return call.future
+
+    def _has_room(self) -> bool:
+        if len(self._sent) < 2:
+            return True
+        nbytes = sum([call.message.plan.nbytes for call in self._sent.values()])
+        return len(self._sent) < _WINDOW and nbytes < _WINDOW_BYTES
 
     def _send(self, link: Link, call: Call) -> None:
         call.slot = slot = link.write(call.message)
@@ -123,8 +146,8 @@ class Client:
         """Clean up after a caller that stopped at any point at all, as with Ctrl-C."""
         with self._lock:
             call.abandoned = True
-            if call.future is not None:
-                call.future.cancel()
+            if call in self._queued:  # it refers to arrays that the caller may now change
+                self._queued.remove(call)
             if self._reader is call:
                 assert self._link is not None
                 self._link.start_afresh()
@@ -132,16 +155,22 @@ class Client:
             if self._sent.get(call.number) is call:
                 # Its request may not have gone, or its reply may have been read and lost. Replies
                 # come in order, so the answer to a ping settles that.
-                ping = Call(PING, b"", Message((), "ping"))
-                ping.abandoned = True
-                self._queued.appendleft(ping)
+                self._queued.appendleft(ping())
             self.wake.put(None)
 
     # For the supervisor
 
     def connect(self, link: Link) -> None:
+        link.on_new_slot = functools.partial(self.wake.put, None)
         with self._lock:
             self._link = link
+
+    def shed_slots(self, unless_since: float) -> None:
+        """Give back both sides' slots, if no call has been made since that time."""
+        with self._lock:
+            if self._link and not self._sent and not self._queued and self._since < unless_since:
+                self._link.shed_slots()
+                self._queued.append(ping())
 
     def survey(self) -> tuple[bool, bool]:
         """Say whether the supervisor has calls to see to, and whether anybody awaits one."""
@@ -156,17 +185,17 @@ class Client:
 
     def send_queued(self) -> Outcomes:
         """Fill the window. Return the calls that could not be sent."""
-        failed: Outcomes = []
+        unsent: Outcomes = []
         with self._lock:
-            while self._link is not None and self._queued and len(self._sent) < _WINDOW:
+            while self._link is not None and self._queued and self._has_room():
                 call = self._queued.popleft()
                 try:
                     if call.begin():
                         self._send(self._link, call)
                 except Exception as error:
                     self._sent.pop(call.number, None)
-                    failed.append((call, error))
-        return failed
+                    unsent.append((call, failed(error)))
+        return unsent
 
     def time_left(self) -> float | None:
         """How long the oldest call may yet take, or None if the supervisor must not read."""
@@ -218,7 +247,14 @@ class Client:
     def disown(self, refusal: Callable[[], HalError]) -> None:
         """In a forked child, which lacks the threads that held the lock and awaited the calls."""
         self.refusal = refusal
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._link = self._reader = None
         self._queued.clear()
         self._sent.clear()
+
+
+def _reentered() -> RuntimeError:
+    return RuntimeError(
+        "A signal handler or finalizer cannot call a worker in the middle of its own thread's "
+        "call. Set a flag there, and make the call afterwards."
+    )

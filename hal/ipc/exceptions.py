@@ -1,11 +1,12 @@
 """Exceptions as trees, to be raised again in the caller."""
 
 import builtins
+import contextlib
 import traceback
 from typing import Any
 
 from hal.errors import RemoteError
-from hal.tree.values import PLAIN_TYPES
+from hal.ipc.message import Message
 
 
 def describe_exception(error: BaseException) -> dict[str, Any]:
@@ -38,10 +39,10 @@ def _full_name(cls: type) -> str:
 
 
 def _plain(argument: Any) -> Any:
-    if type(argument) in PLAIN_TYPES:
+    """The argument itself if it is a tree, and else its text."""
+    with contextlib.suppress(TypeError, ValueError):
+        Message({"args": (argument,)}, "error")
         return argument
-    if type(argument) is tuple:
-        return tuple(map(_plain, argument))
     try:
         return str(argument)
     except Exception:

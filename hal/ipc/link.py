@@ -5,15 +5,17 @@ changes. So one that is lost, to Ctrl-C at the wrong moment, is made good by the
 """
 
 import struct
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from hal.errors import CorruptDataError
+from hal.errors import CorruptDataError, HalError
 from hal.ipc.message import Message
 from hal.ipc.slots import Inbox, Outbox, OutSlot
 from hal.plugin import Export, HookSpecs
 
-#: Requests, then replies. UNREADABLE is never sent: it stands for a message that could not be read.
-START, CALL, PING, RESULT, ERROR, UNREADABLE = range(6)
+#: Requests, then replies. FAILED is a message that could not be written or read. It has no slot,
+#: and an exception stands in the place of its tree.
+START, CALL, PING, RESULT, ERROR, FAILED = range(6)
 #: What is left of a backend's 250 bytes, after a signal and an export's token.
 MAX_NAME_BYTES = 118
 
@@ -23,6 +25,10 @@ _SIGNAL = struct.Struct("<BBBx8Q")
 
 #: Kind, call number, method name, tree.
 Received: TypeAlias = tuple[int, int, bytes, Any]
+
+
+def failed(error: BaseException) -> Received:
+    return FAILED, 0, b"", error
 
 
 class Link:
@@ -42,6 +48,7 @@ class Link:
         self._report = (0, 0, 0)
         self._honoured_epoch = 0
         self._peer_live = 0
+        self.on_new_slot: Callable[[], None] = lambda: None
 
     @property
     def peer_has_read(self) -> int:
@@ -76,7 +83,16 @@ class Link:
             self._outbox.live,
         )
         self._hooks.hal_send(self._channel, signal + token + name, descriptor)
-        slot.export = None
+        if slot.export is not None:
+            slot.export = None
+            self.on_new_slot()
+
+    def send_failure(self, number: int, text: str) -> None:
+        """Reply with a few words, when not even an error can be written to a slot."""
+        state = self._sequence, self._seen, self._inbox.leased(), self._outbox.live
+        signal = _SIGNAL.pack(FAILED, 0, 0, self._epoch, number, 0, 0, *state)
+        words = text.encode(errors="replace")[:MAX_NAME_BYTES]
+        self._hooks.hal_send(self._channel, signal + words, None)
 
     def receive(self, timeout: float) -> Received | None:
         """Return the next message, or None. Raises ClosedError if the peer has gone."""
@@ -102,6 +118,14 @@ class Link:
             raise CorruptDataError(f"A signal from {self._peer} is cut short.") from None
         self._report = epoch, seen, leased
         name = signal[_SIGNAL.size + token_size :]
+        if kind == FAILED:
+            words = name.decode(errors="ignore")
+            return (
+                kind,
+                number,
+                b"",
+                HalError(f"{self._peer.capitalize()} could not reply: {words}"),
+            )
         try:
             if live != self._peer_live:
                 self._inbox.keep_only(live)
@@ -109,16 +133,25 @@ class Link:
             if token_size or descriptor is not None:
                 token = signal[_SIGNAL.size : _SIGNAL.size + token_size]
                 self._inbox.adopt(index, Export(token, descriptor))
+                self.on_new_slot()
             tree = self._inbox.read(index, stamp, sequence, values_size)
         except Exception as error:
             self.start_afresh()
-            kind, tree = UNREADABLE, error
+            kind, _, _, tree = failed(error)
         self._seen = sequence
         return kind, number, name, tree
 
     def start_afresh(self) -> None:
         """Have the peer replace its slots, since the signal that shared one may have been lost."""
         self._epoch += 1
+
+    def slot_bytes(self) -> int:
+        return self._outbox.nbytes() + self._inbox.nbytes()
+
+    def shed_slots(self) -> None:
+        """Drop this side's slots, and have the peer drop its own on the next message."""
+        self._outbox.clear()
+        self.start_afresh()
 
     def close(self) -> None:
         self._hooks.hal_hang_up(self._channel)

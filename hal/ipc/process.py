@@ -21,19 +21,39 @@ main(host, address, parent)
 """
 
 
+class Surroundings:
+    """As they were at `spawn`, so that a restart gets the same GPU, files and modules."""
+
+    def __init__(self) -> None:
+        self.environment = dict(os.environ)
+        self.folder = _working_folder()
+        self.path = [entry for entry in sys.path if isinstance(entry, str)]
+
+
+def _working_folder() -> str | None:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
+
+
 class Process:
     """The kernel kills it when the *thread* that made it ends, so that thread must outlive it."""
 
-    def __init__(self) -> None:
+    def __init__(self, surroundings: Surroundings) -> None:
         self._hooks = host_hooks()
         self._listener, address = self._hooks.hal_listen()
+        self._lingered = False
         flags: list[str] = getattr(subprocess, "_args_from_interpreter_flags", list)()
-        path = [entry for entry in sys.path if isinstance(entry, str)]
-        arguments = [host_reference(), address, str(os.getpid()), *path]
+        arguments = [host_reference(), address, str(os.getpid()), *surroundings.path]
         try:
-            # -P: no file in the working directory may stand in for a module that we import.
-            command = [sys.executable, *flags, "-P", "-c", _PROGRAM, *arguments]
-            self._popen = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+            self._popen = subprocess.Popen(
+                # -P: no file in the working directory may stand in for a module that we import.
+                [sys.executable, *flags, "-P", "-c", _PROGRAM, *arguments],
+                stdin=subprocess.DEVNULL,
+                env=surroundings.environment,
+                cwd=None if surroundings.folder == _working_folder() else surroundings.folder,
+            )
         except OSError as error:
             self._stop_listening()
             raise HalError(f"Could not start a worker with {sys.executable}: {error}.") from error
@@ -58,6 +78,7 @@ class Process:
         try:
             self._popen.wait(grace)
         except subprocess.TimeoutExpired:
+            self._lingered = grace > 0
             self._popen.kill()
             self._popen.wait()
 
@@ -67,7 +88,11 @@ class Process:
 
     def died(self, when: str, remedy: str = "See what it printed.") -> WorkerDiedError:
         code = self._popen.returncode
-        if code >= 0:
+        if self._lingered:
+            code, how = None, "hung up without exiting, so was killed,"
+        elif signal.getsignal(signal.SIGCHLD) == signal.SIG_IGN:
+            code, how = None, "ended (how is not known while SIGCHLD is ignored)"
+        elif code >= 0:
             how = f"exited with code {code}"
         elif -code in set(signal.Signals):
             how = f"was killed by {signal.Signals(-code).name}"

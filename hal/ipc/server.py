@@ -6,11 +6,12 @@ import os
 import pickle
 import signal
 import sys
-from typing import Any
+import traceback
+from typing import Any, NoReturn
 
 from hal.errors import ClosedError, NotFoundError
 from hal.ipc.exceptions import describe_exception
-from hal.ipc.link import CALL, ERROR, RESULT, START, UNREADABLE, Link
+from hal.ipc.link import CALL, ERROR, FAILED, RESULT, START, Link
 from hal.ipc.message import Message
 from hal.plugin.discovery import adopt_host, host_hooks
 
@@ -49,22 +50,37 @@ class Server:
             kind, reply = RESULT, Message(result, "result")
             del result
             slot = link.write(reply)
-        except SystemExit:
-            raise
+        except SystemExit as exit:
+            _exit_now(exit.code)
         except BaseException as error:
-            kind, reply = ERROR, Message(describe_exception(error), "error")
-            slot = link.write(reply)
+            try:
+                kind, reply = ERROR, Message(describe_exception(error), "error")
+                slot = link.write(reply)
+            except Exception:
+                link.send_failure(number, traceback.format_exception_only(error)[0].strip())
+                return
         # Let go before the signal, which tells the caller what is still leased.
         request = tree = None
         reply.arrays = []
         link.send(kind, number, b"", reply, slot)
 
     def _control(self, kind: int, tree: Any) -> None:
-        if kind == UNREADABLE:
+        if kind == FAILED:
             raise tree
         if kind == START:
             factory, args, kwargs = pickle.loads(tree)
             self._target = factory(*args, **kwargs)
+
+
+def _exit_now(code: object) -> NoReturn:
+    """A caller is waiting, and an orderly exit can take seconds or wait for threads for ever."""
+    try:
+        if not isinstance(code, int | None):
+            print(code, file=sys.stderr)
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(code & 0xFF if isinstance(code, int) else int(code is not None))
 
 
 def main(host: str, address: str, parent: str) -> None:

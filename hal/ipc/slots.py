@@ -103,6 +103,9 @@ class Outbox:
             slot.bytes[plan.nbytes : plan.nbytes + len(values)] = values
         return slot
 
+    def nbytes(self) -> int:
+        return sum(slot.size for slot in self._slots)
+
     def clear(self) -> None:
         self._drop(self._slots)
 
@@ -158,6 +161,9 @@ class Inbox:
                 if lease() is not None:
                     mask |= 1 << index
         return mask
+
+    def nbytes(self) -> int:
+        return sum(slot.size for slot in self._slots.copy().values())
 
     def adopt(self, index: int, export: Export) -> None:
         self._forget(index)

@@ -1,19 +1,19 @@
-"""The thread that owns a worker: it starts it, completes its futures, and buries or replaces it."""
+"""The thread that owns a worker: it starts it, reads its replies, and buries or replaces it."""
 
 import atexit
 import copy
 import os
 import threading
 import time
-from concurrent.futures import Future
-from typing import Any
+from queue import Empty, SimpleQueue
 
 from hal.errors import CallTimeoutError, ClosedError, HalError, WorkerDiedError
 from hal.ipc.calls import Call, failure_of
 from hal.ipc.client import Client, Outcomes
-from hal.ipc.link import RESULT, START, Link
+from hal.ipc.futures import Completer
+from hal.ipc.link import CALL, RESULT, START, Link, failed
 from hal.ipc.message import Message
-from hal.ipc.process import Process
+from hal.ipc.process import Process, Surroundings
 
 #: How often a busy supervisor looks whether it has been told to stop. An idle one sleeps.
 _SLICE_SECONDS = 0.05
@@ -23,6 +23,11 @@ _EXIT_GRACE_SECONDS = 5.0
 _DEATH_GRACE_SECONDS = 1.0
 #: For calls still running when the interpreter exits.
 _SHUTDOWN_GRACE_SECONDS = 1.0
+#: For done callbacks, when `close` has a timeout.
+_CALLBACK_GRACE_SECONDS = 1.0
+#: After so long with no call, slots of more than this size in all are given back.
+_IDLE_SECONDS = 10.0
+_IDLE_SLOT_BYTES = 16 << 20
 #: Workers in a row that may die without starting a call, before the waiting calls fail.
 _MOST_FRUITLESS_STARTS = 3
 _NO_RESTART = "Spawn another, or pass restart=True to have that done for you."
@@ -32,7 +37,7 @@ _running: set["Supervisor"] = set()
 
 class Supervisor:
     def __init__(self, recipe: Message, timeout: float, restart: bool) -> None:
-        self.client = Client(timeout, self._wait)
+        self.client = Client(timeout)
         self.pid = 0
         self._recipe: Message | None = recipe
         self._restart = restart
@@ -41,7 +46,9 @@ class Supervisor:
         self._fruitless_starts = 0
         self._closing = False
         self._aborted = False
-        self._ready: Future[None] = Future()
+        self._surroundings = Surroundings()
+        self._completer = Completer()
+        self._ready: SimpleQueue[BaseException | None] = SimpleQueue()
         self._finished = threading.Event()
         self._thread = threading.Thread(target=self._run, name="hal-supervisor", daemon=True)
 
@@ -51,7 +58,8 @@ class Supervisor:
         """Return once the worker's object has been made."""
         try:
             self._thread.start()
-            self._ready.result()
+            if (error := self._ready.get()) is not None:
+                raise error
         except BaseException:
             self.close(0)
             raise
@@ -65,41 +73,48 @@ class Supervisor:
 
     def close(self, timeout: float | None) -> None:
         self.begin_close()
-        if self._thread.ident in (None, threading.get_ident()):
+        if self._thread.ident in (None, threading.get_ident()) or self.client.is_reentered():
+            # Waiting would be waiting for this very thread.
+            if timeout is not None:
+                self._abort()
             return
         try:
             self._finished.wait(timeout)
         finally:
             if not self._finished.is_set():
-                self._aborted = True
-                if (process := self._process) is not None:
-                    process.kill()
+                self._abort()
                 self._finished.wait()
+        self._completer.wait(None if timeout is None else _CALLBACK_GRACE_SECONDS)
 
-    def _wait(self, future: Future[Any]) -> Any:
-        # A done callback runs in this very thread, so a call from one must keep things moving.
-        if threading.current_thread() is self._thread:
-            while not future.done() and self._step():
-                pass
-        return future.result()
+    def close_soon(self, patience: float) -> None:
+        """Give calls `patience` seconds, or an idle worker the time that it needs to exit."""
+        busy = self.client.is_reentered() or self.client.survey()[1]
+        self.close(patience if busy else _EXIT_GRACE_SECONDS)
+
+    def _abort(self) -> None:
+        self._aborted = True
+        if (process := self._process) is not None:
+            process.kill()
 
     # In the supervisor's thread
 
     def _run(self) -> None:
         _running.add(self)
         try:
-            self._start_worker()
-            self._ready.set_result(None)
+            try:
+                self._completer.start()
+                self._start_worker()
+            except BaseException as error:
+                self._ready.put(error)
+                return
+            self._ready.put(None)
             while self._step():
                 pass
-        except BaseException as error:
-            if self._ready.done():
-                raise
-            self._ready.set_exception(error)
         finally:
             try:
                 self._stop()
             finally:
+                self._completer.stop()
                 _running.discard(self)
                 self._finished.set()
 
@@ -115,11 +130,19 @@ class Supervisor:
         elif self._link is None and self._restart and (busy or self._process is not None):
             self._replace_worker()
         elif busy:
-            _settle(client.send_queued())
+            self._settle(client.send_queued())
             self._read_reply()
         else:
-            client.wake.get()
+            self._rest()
         return True
+
+    def _rest(self) -> None:
+        bulky = self._link is not None and self._link.slot_bytes() > _IDLE_SLOT_BYTES
+        start = time.monotonic()
+        try:
+            self.client.wake.get(timeout=_IDLE_SECONDS if bulky else None)
+        except Empty:
+            self.client.shed_slots(unless_since=start)
 
     def _read_reply(self) -> None:
         link, left = self._link, self.client.time_left()
@@ -134,7 +157,7 @@ class Supervisor:
                 self._bury(overdue=False)
             return
         if reply is not None:
-            _settle(self.client.answered(reply))
+            self._settle(self.client.answered(reply))
         elif left <= 0:
             self._bury(overdue=True)
 
@@ -169,7 +192,7 @@ class Supervisor:
         self.client.connect(link)
 
     def _launch(self) -> Process:
-        self._process = process = Process()
+        self._process = process = Process(self._surroundings)
         self.pid = process.pid
         return process
 
@@ -185,7 +208,9 @@ class Supervisor:
             retry = self._fruitless_starts < _MOST_FRUITLESS_STARTS
             if not self._aborted and not (retry and isinstance(error, WorkerDiedError)):
                 self._fruitless_starts = 0
-                _settle([(call, _not_replaced(error)) for call in self.client.take_queued()])
+                self._settle(
+                    [(call, failed(_not_replaced(error))) for call in self.client.take_queued()]
+                )
 
     def _bury(self, overdue: bool) -> None:
         link, process, client = self._link, self._process, self.client
@@ -202,9 +227,9 @@ class Supervisor:
         spared = []
         for call in unanswered:
             if overdue and call is oldest:
-                outcomes.append((call, self._timed_out(call, process)))
+                outcomes.append((call, failed(self._timed_out(call, process))))
             elif call.started():
-                outcomes.append((call, self._died(process, f"during {call}")))
+                outcomes.append((call, failed(self._died(process, f"during {call}"))))
             else:
                 spared.append(call)
         if self._restart and self._fruitless_starts < _MOST_FRUITLESS_STARTS:
@@ -219,8 +244,8 @@ class Supervisor:
             if not self._restart and not self._closing:
                 client.refusal = lambda: copy.copy(death)
             self._fruitless_starts = 0
-            outcomes += [(call, copy.copy(death)) for call in spared + client.take_queued()]
-        _settle(outcomes)
+            outcomes += [(call, failed(copy.copy(death))) for call in spared + client.take_queued()]
+        self._settle(outcomes)
 
     def _died(self, process: Process, when: str) -> WorkerDiedError:
         remedy = "Later calls go to a fresh worker." if self._restart else _NO_RESTART
@@ -244,24 +269,25 @@ class Supervisor:
             link.close()
         if process is not None:
             self._process = process  # for `close` to kill, if it loses patience
-            process.end(_EXIT_GRACE_SECONDS if link is not None and not unanswered else 0)
+            idle = link is not None and all(call.kind != CALL for call in unanswered)
+            process.end(_EXIT_GRACE_SECONDS if idle else 0)
             self._process = None
         for call in unanswered + client.take_queued():
-            outcomes.append((call, ClosedError(f"The worker was closed before {call} ended.")))
-        _settle(outcomes)
+            error = ClosedError(f"The worker was closed before {call} ended.")
+            outcomes.append((call, failed(error)))
+        self._settle(outcomes)
+
+    def _settle(self, outcomes: Outcomes) -> None:
+        for call, outcome in outcomes:
+            call.settle(outcome, self._completer)
 
     def _disown(self) -> None:
         self.client.disown(_inherited)
         if self._process is not None:
             self._process.disown()
         self._link = self._process = None
-        self._finished = threading.Event()
+        self._completer, self._finished = Completer(), threading.Event()
         self._finished.set()
-
-
-def _settle(outcomes: Outcomes) -> None:
-    for call, outcome in outcomes:
-        call.settle(outcome)
 
 
 def _closed() -> ClosedError:
@@ -291,8 +317,7 @@ def _close_all() -> None:
         supervisor.begin_close()
     deadline = time.monotonic() + _SHUTDOWN_GRACE_SECONDS
     for supervisor in supervisors:
-        awaited = supervisor.client.survey()[1]
-        supervisor.close(max(0.0, deadline - time.monotonic()) if awaited else None)
+        supervisor.close_soon(max(0.0, deadline - time.monotonic()))
 
 
 def _disown_all() -> None:

@@ -54,8 +54,10 @@ class Worker:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        # With an exception on its way up, nobody is left to want the outstanding results.
-        self.close(0 if kind is not None and self._client.survey()[1] else None)
+        if kind is None:
+            self.close()
+        else:  # nobody is left to want the outstanding results
+            self._supervisor.close_soon(0)
 
     def __reduce__(self) -> Any:
         raise TypeError("A worker belongs to the process that spawned it, and cannot be pickled.")
