@@ -7,7 +7,13 @@ import platform
 from importlib.metadata import version
 from pathlib import Path
 
-_GROUPS = {"model": "sharing", "small_arrays": "sharing", "echo": "calls", "idle": "calls"}
+_GROUPS = {
+    "model": "sharing",
+    "small_arrays": "sharing",
+    "echo": "calls",
+    "idle": "calls",
+    "death": "calls",
+}
 _PACKAGES = ("numpy", "torch", "safetensors", "tensordict", "iceoryx2")
 
 

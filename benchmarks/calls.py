@@ -1,6 +1,9 @@
 """Calls to another process: echoes of several sizes, and what a worker costs when idle."""
 
 import contextlib
+import os
+import signal
+import statistics
 import time
 from pathlib import Path
 from typing import Any
@@ -70,6 +73,24 @@ def idle(rounds: int) -> None:
         used = _cpu_seconds(worker.pid) - before
     print("\n### An idle worker\n")
     verdict(used < 1e-3, f"{used * 1e3:.2f} ms of CPU in {_IDLE_SECONDS} s", "none measurable")
+
+
+def death(rounds: int) -> None:
+    delays = []
+    with hal.spawn(echoes.Mirror, restart=True) as worker:
+        for _ in range(rounds):
+            worker.call("echo", 0)
+            future = worker.submit("sleep")
+            time.sleep(0.1)
+            start = time.perf_counter()
+            os.kill(worker.pid, signal.SIGKILL)
+            error = future.exception()
+            delays.append((time.perf_counter() - start) * 1e3)
+            if not isinstance(error, hal.WorkerDiedError):
+                raise AssertionError(f"the call ended in {error!r}")
+    print("\n### From a kill to WorkerDiedError\n")
+    found = f"{statistics.median(delays):.0f} ms, and {max(delays):.0f} ms at worst"
+    verdict(max(delays) < 100, found, "within 100 ms")
 
 
 def _cpu_seconds(pid: int) -> float:

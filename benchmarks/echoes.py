@@ -29,6 +29,9 @@ class Mirror:
     def echo(self, payload: Any) -> Any:
         return payload
 
+    def sleep(self) -> None:
+        time.sleep(3600)
+
 
 @contextlib.contextmanager
 def plughal(payload: Any) -> Iterator[Echo]:

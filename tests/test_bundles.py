@@ -1,5 +1,6 @@
 """Publishing, attaching, and how long a bundle lives."""
 
+import contextlib
 import gc
 import os
 import select
@@ -227,8 +228,39 @@ def test_replacing_and_unlinking_free_memory_without_a_close(shm_folder):
 def test_gc_lets_go_of_a_bundle_that_another_process_unlinked(shm_folder):
     hal.publish("model", DATA)
     run_python("hal.unlink('model')")
-    hal.gc()
+    assert hal.gc() > DATA.nbytes
     assert not is_mapped(shm_folder)
+
+
+def test_a_producer_does_not_hoard_what_its_consumer_has_unlinked(shm_folder):
+    hal.publish("kept", 0)
+    with background_python("while True: hal.unlink(input()); print(flush=True)") as consumer:
+        for name in map(str, range(40)):
+            hal.publish(name, DATA)
+            print(name, file=consumer.stdin, flush=True)
+            consumer.stdout.readline()
+    assert Path("/proc/self/maps").read_text().count(str(shm_folder)) == 2
+
+
+def test_a_child_forked_while_a_thread_lists_bundles_holds_none_of_them(shm_folder):
+    def keep_listing():
+        while not stop.is_set():
+            hal.bundles()
+
+    def check_descriptors():
+        links = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
+        assert not [link for link in links if str(shm_folder) in link]
+
+    hal.publish("model", DATA)
+    stop, thread = threading.Event(), threading.Thread(target=keep_listing)
+    thread.start()
+    try:
+        for _ in range(20):
+            with forked(check_descriptors):
+                pass
+    finally:
+        stop.set()
+        thread.join()
 
 
 def test_unlinking_a_missing_name_is_an_error_unless_allowed():
@@ -292,6 +324,19 @@ def test_a_publisher_killed_part_way_leaves_the_old_bundle_and_no_litter(shm_fol
     assert os.listdir(shm_folder) == ["model.bundle"]
 
 
+def test_a_publisher_killed_just_after_naming_leaves_a_whole_bundle(shm_folder):
+    hal.publish("model", DATA)
+    code = """
+        rename = os.rename
+        os.rename = lambda *a, **k: (rename(*a, **k), os.kill(os.getpid(), signal.SIGKILL))
+        hal.publish("model", np.arange(9), replace=True, persist=True)
+    """
+    with background_python(code) as publisher:
+        assert publisher.wait() == -signal.SIGKILL
+    assert_array_equal(hal.attach("model"), np.arange(9))
+    assert os.listdir(shm_folder) == ["model.bundle"]
+
+
 def test_readers_see_whole_bundles_while_others_replace_and_collect():
     hal.publish("model", np.zeros(20_000), persist=True)
     code = """
@@ -310,25 +355,24 @@ def test_readers_see_whole_bundles_while_others_replace_and_collect():
 
 @pytest.mark.parametrize("stale", [False, True])
 def test_exactly_one_of_several_racing_publishers_wins(stale):
-    def compete(name, number):
-        barrier.wait()
-        try:
-            hal.publish(name, number)
-            winners.append(number)
-        except hal.AlreadyExistsError:
-            pass
-
-    for name in map(str, range(30)):
-        if stale:
-            with hal.publish(name, DATA):
-                _reader = hal.attach(name)
-        barrier, winners = threading.Barrier(4), []
-        threads = [threading.Thread(target=compete, args=(name, i)) for i in range(4)]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-        assert winners == [hal.attach(name)]
+    code = """
+        while True:
+            try:
+                hal.publish(input(), os.getpid())
+                print(os.getpid(), flush=True)
+            except hal.AlreadyExistsError:
+                print(flush=True)
+    """
+    with contextlib.ExitStack() as stack:
+        rivals = [stack.enter_context(background_python(code)) for _ in range(3)]
+        for name in map(str, range(100)):
+            if stale:
+                with hal.publish(name, DATA):
+                    _reader = hal.attach(name)
+            for rival in rivals:
+                print(name, file=rival.stdin, flush=True)
+            winners = "".join(rival.stdout.readline() for rival in rivals).split()
+            assert winners == [str(hal.attach(name))]
 
 
 def test_bundles_and_arrays_take_no_descriptors():

@@ -5,12 +5,14 @@ import concurrent.futures
 import gc
 import random
 import sys
+import threading
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import hal
+from support.processes import forked, wait_until
 from support.trees import Point, assert_same
 
 GRID = np.arange(12, dtype=np.int32).reshape(3, 4)
@@ -135,12 +137,22 @@ def test_storage_is_reached_only_by_device_copies(device):
 
 @pytest.mark.parametrize(
     ("dtype", "value"),
-    [("?", True), ("u1", 255), ("bfloat16", 1.5), ("c16", 1j), ("S5", b"abc"), ("f4", np.nan)],
+    [
+        ("?", True),
+        ("u1", 255),
+        ("bfloat16", 1.5),
+        ("c16", 1j),
+        ("S5", b"abc"),
+        ("f4", np.nan),
+        ("bfloat16", -np.inf),
+        ("M8[ns]", "2020-01-02"),
+        ("u1,f4", (1, 0.1)),
+    ],
 )
 def test_fill_works_for_items_of_any_size(device, dtype, value):
     tensor = device.empty((2, 3), dtype)
     tensor.fill(value)
-    assert_same(tensor.numpy(), np.full((2, 3), value, tensor.dtype))
+    assert_same(tensor.numpy(), np.full((2, 3), np.array(value, tensor.dtype)))
 
 
 def test_a_write_may_widen(device):
@@ -159,6 +171,22 @@ BAD_USES = {
     "t.write(GRID.tolist())": (TypeError, "must be an array"),
     "t.write(np.ma.masked_array(GRID))": (TypeError, "MaskedArray"),
     "d.empty(1, 'f8').write(np.array([2**53 + 1]))": (TypeError, "lose data"),
+    "d.empty(1, 'i4,f4').write(np.zeros(1, [('f1', 'i4'), ('f0', 'f4')]))": (TypeError, "lose"),
+    "d.empty(1, 'float8_e4m3fn').write(np.array([17], 'i1'))": (TypeError, "lose data"),
+    "d.empty(1, 'M8[ns]').write(np.array(['9999-12-31'], 'M8[D]'))": (TypeError, "lose data"),
+    "d.empty(1, 'M8[ns]').fill(np.datetime64('9999-12-31'))": (ValueError, "does not fit"),
+    "d.empty(1, 'M8[D]').fill('2020-01-01T12:30')": (ValueError, "does not fit"),
+    "d.empty(1, 'float8_e4m3fn').fill(1000)": (ValueError, "does not fit"),
+    "d.empty(1, 'float8_e4m3fn').fill(-np.inf)": (ValueError, "does not fit"),
+    "d.empty(1, 'bfloat16').fill(1e39)": (ValueError, "does not fit"),
+    "d.empty(1, 'V3').fill(b'abcdef')": (ValueError, "does not fit"),
+    "d.empty(1, 'u1,f4').fill((1.5, 1))": (ValueError, "does not fit"),
+    "d.empty(1, None)": (TypeError, "definite size"),
+    "d.empty(1, str)": (TypeError, "definite size"),
+    "t.numpy(out=np.ma.masked_all((3, 4), 'i4'))": (TypeError, "plain NumPy array"),
+    "bool(t)": (TypeError, "numpy"),
+    "3 in t": (TypeError, "numpy"),
+    "hal.publish('x', [d.empty(1, 'f4', 'storage')])": (ValueError, r"tree\[0\] is of kind"),
     "t.copy_from(GRID)": (TypeError, "takes a Tensor"),
     "t.copy_from(t.reshape((4, 3)))": (ValueError, "must be the same"),
     "t.fill(1.5)": (ValueError, "does not fit"),
@@ -317,3 +345,65 @@ def test_a_full_device_waits_for_pending_frees_before_it_gives_up(lazy):
     with pytest.raises(hal.OutOfMemoryError):
         device.empty(800, "u1")
     kept.fill(1)
+
+
+def test_a_structured_scalar_does_not_follow_its_source(device):
+    records = np.ones(1, "i4,f4")
+    tree = device.put([records[0]])
+    records[0] = 0
+    assert tree[0].tolist() == (1, 1.0)
+
+
+def test_one_small_leaf_does_not_keep_a_whole_tree_alive(lazy):
+    device, backend = lazy
+    kept = device.put([np.ones(6000) for _ in range(200)])[100]
+    device.get(device.zeros(1, "u1"))
+    device.stream().synchronize()
+    assert sum(memory.nbytes for memory in backend.memory) <= 1 << 20
+    assert kept.numpy().sum() == 6000
+
+
+def test_a_thread_that_waits_on_the_device_holds_up_no_other(lazy):
+    device, backend = lazy
+    tensor, backend.stalled = device.zeros(4, "u1"), True
+    reader = threading.Thread(target=tensor.numpy)
+    reader.start()
+    wait_until(lambda: len(backend.memory) == 2)  # its staging buffer
+    device.stream().synchronize(timeout=30)
+    assert reader.is_alive()
+    backend.stalled = False
+    reader.join()
+
+
+def test_closing_in_the_middle_of_a_command_as_a_signal_handler_might(lazy):
+    device, backend = lazy
+
+    class Handler:
+        @hal.plugin.hookimpl
+        def hal_fill(self):
+            device.close()
+
+    with hal.plugin.wrap(Handler()):
+        tensor = device.zeros(4, "u1")
+    assert tensor.freed
+    device.close()
+    assert backend.closed
+
+
+def test_a_child_forked_during_another_threads_command_can_use_the_host_device():
+    inside, release = threading.Event(), threading.Event()
+
+    class Slow:
+        @hal.plugin.hookimpl
+        def hal_fill(self):
+            inside.set()
+            release.wait()
+
+    with hal.open("shm") as device, hal.plugin.wrap(Slow()):
+        tensor = device.put(GRID)
+        thread = threading.Thread(target=device.zeros, args=(1, "u1"))
+        thread.start()
+        inside.wait()
+        with forked(lambda: assert_same(tensor.numpy(), GRID)):
+            release.set()
+        thread.join()

@@ -38,7 +38,7 @@ def python(request, tmp_path_factory):
         git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
         for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
             run(*git, *arguments, cwd=source)
-        requirement = f"plughal[examples] @ git+{source.as_uri()}"
+        requirement = f"plughal[examples] @ git+file://localhost{source}"
     run(python, "-m", "pip", "install", requirement, cwd=folder)
     shutil.rmtree(source)
     return python

@@ -130,3 +130,14 @@ def test_129_mib_of_host_memory_takes_about_129_mib():
     assert 128 <= reserved <= 133
     assert 127 <= used <= 133
     assert after_free <= 4
+
+
+@pytest.mark.usefixtures("limited")
+def test_many_small_requests_are_checked_against_the_limit_too(tmp_path):
+    usage = next(path for path in tmp_path.rglob("memory.*") if path.read_text() == f"{80 * MIB}\n")
+    tensors = []
+    with hal.open("shm") as device, pytest.raises(hal.OutOfMemoryError):  # noqa: PT012
+        for count in range(1, 40):
+            tensors.append(device.empty(MIB, "u1"))
+            usage.write_text(f"{(80 + count) * MIB}\n")
+    assert len(tensors) == 30

@@ -1,5 +1,6 @@
 """Finding backends, dispatching hooks, and wrapping them."""
 
+import dataclasses
 import sys
 
 import numpy as np
@@ -173,3 +174,19 @@ def test_errors_have_their_documented_bases():
     assert issubclass(hal.OutOfMemoryError, MemoryError)
     assert issubclass(hal.NotFoundError, LookupError)
     assert issubclass(hal.CallTimeoutError, TimeoutError)
+
+
+def test_wrappers_that_are_equal_nest():
+    @dataclasses.dataclass
+    class Count:
+        opened: int = 0
+
+        @hookimpl
+        def hal_open(self):
+            self.opened += 1
+
+    outer, inner = Count(), Count()
+    with hal.plugin.wrap(outer), hal.plugin.wrap(inner):
+        opened("shm")
+    opened("shm")
+    assert outer == inner == Count(1)

@@ -61,8 +61,9 @@ def test_a_state_dicts_tied_weights_arrive_as_one(carry):
         lambda: torch.eye(2).to_sparse_csr(),
         lambda: torch.empty(2, device="meta"),
         lambda: torch.empty(2, dtype=torch.complex32),
+        lambda: torch.nn.LazyLinear(3).weight,
     ],
-    ids=["coo", "csr", "meta", "complex32"],
+    ids=["coo", "csr", "meta", "complex32", "lazy"],
 )
 def test_a_tensor_with_no_plain_values_is_refused_by_its_path(carry, make):
     with pytest.raises(TypeError, match=r"\['weight'\] is a"):

@@ -177,6 +177,47 @@ class OnlyDLPack:
         return self.array.__dlpack_device__()
 
 
+class WithMissingValues(OnlyDLPack):
+    def __array__(self, dtype=None, copy=None):
+        return np.array([1.0, np.nan])
+
+
+class FitResult(Point):
+    def __init__(self, x, y):
+        self.error = 0.5
+
+
+def test_dlpack_with_a_dtype_that_numpy_cannot_take_falls_back_on_its_owner(carry):
+    class Brain(OnlyDLPack):
+        def __array__(self, dtype=None, copy=None):
+            return self.array
+
+    array = np.ones(3, ml_dtypes.bfloat16)
+    assert_same(carry(Brain(array)), array)
+
+
+def test_a_mapping_that_does_not_iterate_over_its_keys_is_read_by_its_items(carry):
+    class Batch(collections.UserDict):
+        def __iter__(self):
+            return iter(GRID)
+
+        def items(self):
+            return self.data.items()
+
+    assert_same(carry(Batch(x=GRID)), {"x": GRID})
+
+
+def test_a_dataclass_whose_new_takes_arguments_survives(carry):
+    @dataclasses.dataclass
+    class Interned:
+        value: int
+
+        def __new__(cls, value):
+            return super().__new__(cls)
+
+    assert_same(carry(Interned(1)), Interned(1))
+
+
 def test_anything_with_dlpack_arrives_as_numpy(carry):
     assert_same(carry({"x": OnlyDLPack(GRID.T)}), {"x": GRID.T})
 
@@ -192,8 +233,27 @@ def test_anything_with_dlpack_arrives_as_numpy(carry):
         enum.IntEnum("Colour", "red").red,
         Layer,
         OnlyDLPack(np.zeros(2, "M8[s]")),
+        WithMissingValues(np.zeros(2, "M8[s]")),
+        GRID.view(type("Measured", (np.ndarray,), {"__slots__": ("unit",)})),
+        type("dok_array", (dict,), {"__module__": "scipy.sparse._dok"})(),
+        dataclasses.make_dataclass("Output", ["logits"], bases=(dict,))(GRID),
+        FitResult(1, 2),
     ],
-    ids=["object", "object field", "strings", "masked", "set", "enum", "class", "bad dlpack"],
+    ids=[
+        "object",
+        "object field",
+        "strings",
+        "masked",
+        "set",
+        "enum",
+        "class",
+        "bad dlpack",
+        "refused dlpack",
+        "slots",
+        "sparse",
+        "dataclass dict",
+        "namedtuple with state",
+    ],
 )
 def test_an_unsupported_leaf_is_refused_by_its_path(carry, leaf):
     with pytest.raises(TypeError, match=r"\['outer'\]\[2\]\.y "):

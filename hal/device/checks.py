@@ -1,5 +1,6 @@
 """Shapes, dtypes and values as users give them."""
 
+import math
 import operator
 from typing import Any
 
@@ -22,6 +23,8 @@ def device_dtype(dtype: Any) -> np.dtype[Any]:
     if isinstance(dtype, str) and dtype.startswith(("bfloat", "float8")):
         import ml_dtypes  # noqa: F401  (it teaches NumPy these names)
     parsed: np.dtype[Any] = np.dtype(dtype)
+    if dtype is None or (parsed.kind in "SU" and not parsed.itemsize):
+        raise TypeError(f"A tensor needs a dtype of a definite size, such as 'f4', not {dtype!r}.")
     if parsed.shape:
         raise TypeError(f"The dtype {parsed} has a shape of its own. Add that to the tensor's.")
     try:
@@ -46,9 +49,7 @@ def as_source(source: Any, shape: Shape, dtype: np.dtype[Any]) -> Array:
         )
     if array.dtype == dtype:
         return array
-    # NumPy calls int64 to float64 safe, though it rounds.
-    rounds = array.dtype.kind in "iu" and array.itemsize == 8 and dtype.kind in "fc"
-    if rounds or not np.can_cast(array.dtype, dtype, "safe"):
+    if not _is_lossless(array.dtype, dtype):
         raise TypeError(
             f"Writing {array.dtype} to a tensor of {dtype} could lose data. "
             "If that is meant, convert it with astype() first."
@@ -56,25 +57,65 @@ def as_source(source: Any, shape: Shape, dtype: np.dtype[Any]) -> Array:
     return array.astype(dtype)
 
 
+def _is_lossless(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
+    # NumPy's "safe" lets through more: fields matched by position, dates that overflow, int64 to
+    # float64, and integers to the small floats of ml_dtypes.
+    if np.can_cast(source, target, "equiv"):
+        return True
+    if not np.can_cast(source, target, "safe") or _is_extension(target):
+        return False
+    if target.kind in "fc":
+        return source.kind not in "iu" or source.itemsize < 8
+    return target.kind in "iu" or (target.kind in "SU" and source.kind == target.kind)
+
+
+def _is_extension(dtype: np.dtype[Any]) -> bool:
+    return dtype.type.__module__ == "ml_dtypes"
+
+
 def as_item(value: Any, dtype: np.dtype[Any]) -> bytes:
     """Return one item of `dtype`. Floats may round, but nothing else may change the value."""
-    if value is None or (np.ndim(value) and not dtype.names):
+    if value is None or (not dtype.names and np.ndim(value)):
         raise TypeError(f"A fill takes one value of dtype {dtype}, not {value!r}.")
     try:
-        if np.iscomplexobj(value) and dtype.kind != "c":
+        if not dtype.names and dtype.kind != "c" and np.iscomplexobj(value):
             raise ValueError("it is complex")
         with np.errstate(over="raise", invalid="raise"):
             item = np.array(value, dtype)
-        if item.ndim or (dtype.kind in "biuSU" and item != value):
+        if item.ndim or not _stands_for(item, value):
             raise ValueError(f"it would become {item}")
     except (ArithmeticError, ValueError) as error:
         raise ValueError(f"{value!r} does not fit the dtype {dtype}: {error}.") from None
     return item.tobytes()
 
 
+def _stands_for(item: Array, value: Any) -> bool:
+    dtype = item.dtype
+    if dtype.names:
+        if isinstance(value, np.void):
+            return _is_lossless(value.dtype, dtype)
+        fields = value if isinstance(value, tuple) else (value,) * len(dtype.names)
+        pairs = zip((item[name] for name in dtype.names), fields)
+        return all(part.ndim or _stands_for(part, field) for part, field in pairs)
+    if _is_extension(dtype) and "float" in dtype.name:
+        import ml_dtypes
+
+        # These overflow in silence: to infinity, to NaN, or to their largest value.
+        stored, wanted = float(item), float(value)
+        if not math.isfinite(wanted):
+            return stored == wanted or (math.isnan(stored) and math.isnan(wanted))
+        return math.isfinite(stored) and abs(wanted) <= float(ml_dtypes.finfo(dtype).max)
+    if dtype.kind in "mM":
+        exact = np.array(value, f"{dtype.kind}8")
+        return item.astype(exact.dtype).tobytes() == exact.tobytes()
+    return dtype.kind in "fc" or bool(
+        item.item() == (bytes(value) if dtype.type is np.void else value)
+    )
+
+
 def check_out(label: str, out: Any, shape: Shape, dtype: np.dtype[Any]) -> None:
-    if not isinstance(out, np.ndarray):
-        raise TypeError(f"{label} must be a NumPy array, not {type(out).__name__}.")
+    if not isinstance(out, np.ndarray) or hasattr(out, "mask"):
+        raise TypeError(f"{label} must be a plain NumPy array, not {type(out).__name__}.")
     if out.shape != shape or out.dtype != dtype:
         raise ValueError(f"{label} must be {dtype} {shape}, but is {out.dtype} {out.shape}.")
     if not out.flags.writeable:

@@ -1,21 +1,25 @@
 """What a device's tensors and streams share: its hooks, its lock and the lifetime of its memory."""
 
 import contextlib
+import math
 import os
 import sys
 import threading
+import time
 import weakref
 from collections import deque
-from collections.abc import Iterable, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
-from hal.device.timeline import Timeline
+from hal.device.timeline import SLICE_SECONDS, Timeline
 from hal.errors import ClosedError, HalError, OutOfMemoryError
 from hal.plugin import DeviceInfo, HookSpecs, Kind, Memory, Region
 
 #: The last command of each stream that uses something.
 _Uses: TypeAlias = dict[Timeline, int]
 
+#: A lock that is taken again at once would never go to a thread that waits for it.
+_PAUSE_SECONDS = 1e-4
 _is_finalizing = sys.is_finalizing
 
 
@@ -36,23 +40,32 @@ class Block:
             return self.uses.items()
         return () if self.writer is None else (self.writer,)
 
-    def settle(self, writing: bool) -> None:
-        """Wait until the host may use the memory."""
-        for timeline, command in self.conflicts(writing):
-            timeline.finish(command)
+    def access(self, writing: bool, action: Callable[[], None]) -> None:
+        """Run `action` once the host may use the memory. The caller does not hold the lock."""
+
+        def attempt(timeout: float) -> bool:
+            for timeline, command in self.conflicts(writing):
+                if not timeline.reached(command, timeout):
+                    return False
+            action()
+            return True
+
+        self._context.wait(attempt)
 
     def __del__(self) -> None:
         self._context.retire(self.memory, self.uses)
 
 
 class Context:
-    """Callers hold `lock` and have called `check_open`, except for `retire` and `close`."""
+    """Callers hold `lock` and have called `check_open`, but for `wait`, `retire` and `close`."""
 
     def __init__(self, hooks: HookSpecs, info: DeviceInfo) -> None:
         self.hooks = hooks
         self.info = info
         self.closed = False
-        self.lock = threading.Lock()
+        self._released = False
+        #: Re-entrant only so that a finalizer or signal handler can tell that its thread has it.
+        self.lock: Any = threading.RLock()
         self._owned: set[Memory | Timeline] = set()
         #: What has been dropped, with the commands that must finish before it is destroyed.
         self._retired: deque[tuple[Memory | Timeline, _Uses]] = deque()
@@ -61,6 +74,22 @@ class Context:
     def check_open(self) -> None:
         if self.closed:
             raise ClosedError(f"Device {self.info.id} is closed. Open it again with hal.open().")
+
+    def wait(self, attempt: Callable[[float], bool], timeout: float = math.inf) -> bool:
+        """Repeat `attempt`, given how long it may block, under the lock until it succeeds.
+
+        Other threads get their turns meanwhile.
+        """
+        deadline = time.monotonic() + timeout
+        while True:
+            left = max(0.0, deadline - time.monotonic())
+            with self.lock:
+                self.check_open()
+                if attempt(min(left, SLICE_SECONDS)):
+                    return True
+            if not left:
+                return False
+            time.sleep(_PAUSE_SECONDS)
 
     def new_timeline(self) -> Timeline:
         timeline = Timeline(self.hooks)
@@ -102,7 +131,7 @@ class Context:
         if self.closed or _is_finalizing():
             return
         self._retired.append((resource, uses))
-        if self.lock.acquire(blocking=False):
+        if not self.lock._is_owned() and self.lock.acquire(blocking=False):
             try:
                 with contextlib.suppress(HalError):  # the device's next command will report it
                     self.reap()
@@ -130,13 +159,16 @@ class Context:
             self.hooks.hal_free(resource)
 
     def close(self) -> None:
+        if self.lock._is_owned():  # in the middle of a command, so leave the rest for later
+            self.closed = True
+            return
         with self.lock:
-            if self.closed:
+            if self._released:
                 return
             for timeline in [each for each in self._owned if isinstance(each, Timeline)]:
                 with contextlib.suppress(HalError):  # a lost device must still close
                     timeline.finish(timeline.queued)
-            self.closed = True
+            self.closed = self._released = True
             self._retired.clear()
             try:
                 for resource in list(self._owned):
@@ -154,7 +186,7 @@ _contexts: "weakref.WeakSet[Context]" = weakref.WeakSet()
 
 def _renew_locks() -> None:
     for context in _contexts:
-        context.lock = threading.Lock()
+        context.lock = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):

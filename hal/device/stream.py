@@ -1,10 +1,8 @@
 """Streams and events."""
 
-import time
-
 from hal._checks import check_timeout
 from hal.device.context import Context
-from hal.device.timeline import SLICE_SECONDS, Timeline
+from hal.device.timeline import Timeline
 
 
 class Event:
@@ -17,20 +15,18 @@ class Event:
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for the work before this event. Raises TimeoutError after `timeout` seconds."""
-        deadline = time.monotonic() + check_timeout("timeout", timeout)
         context = self._context
-        while True:
-            left = max(0.0, deadline - time.monotonic())
-            with context.lock:
-                context.check_open()
-                if self._timeline.reached(self._command, min(left, SLICE_SECONDS)):
-                    context.reap()
-                    return
-            if not left:
-                raise TimeoutError(
-                    f"Work on {context.info.id} did not finish in {timeout} s. It is still queued, "
-                    "so it may be waited for again."
-                )
+
+        def attempt(seconds: float) -> bool:
+            reached = self._timeline.reached(self._command, seconds)
+            context.reap()
+            return reached
+
+        if not context.wait(attempt, check_timeout("timeout", timeout)):
+            raise TimeoutError(
+                f"Work on {context.info.id} did not finish in {timeout} s. It is still queued, "
+                "so it may be waited for again."
+            )
 
 
 class Stream:

@@ -99,8 +99,7 @@ class Tensor(DeviceArray):
                 staging = context.allocate(self.nbytes, "host")
                 context.copy(timeline, block, staging, (offset, 0, self.nbytes))
                 block, offset = staging, 0
-            block.settle(writing=False)
-            copy_array(np.asarray(out), self._over(block, offset))
+        block.access(False, lambda: copy_array(np.asarray(out), self._over(block, offset)))
         return out
 
     def copy_from(self, tensor: "Tensor", *, stream: Stream | None = None) -> None:
@@ -145,6 +144,12 @@ class Tensor(DeviceArray):
         """Give up the memory, for its slices too. Work that is already queued is not affected."""
         self._claim.freed = True
         self._claim.block = None
+
+    def __bool__(self) -> bool:
+        raise TypeError("A tensor's values are on its device. Test its .numpy(), or use `is None`.")
+
+    def __contains__(self, value: object) -> bool:
+        raise TypeError("A tensor's values are on its device. Look in its .numpy().")
 
     def __len__(self) -> int:
         if not self._shape:
@@ -203,13 +208,12 @@ class Tensor(DeviceArray):
         with context.lock:
             if (block := self._block()) is None:
                 return
-            if block.memory.view is not None:
-                block.settle(writing=True)
-                produce(self._over(block, self._offset))
-            else:
+            if block.memory.view is None:
                 staging = context.allocate(self.nbytes, "host")
                 produce(self._over(staging, 0))
                 context.copy(timeline, staging, block, (0, self._offset, self.nbytes))
+                return
+        block.access(True, lambda: produce(self._over(block, self._offset)))
 
     def _fill(self, item: bytes, stream: Stream | None) -> None:
         device = self._claim.device
@@ -234,6 +238,9 @@ class Tensor(DeviceArray):
         self._claim.device._context.check_open()
         if self._claim.freed:
             raise ClosedError(f"{subject}, {self._dtype} {self._shape}, has been freed.")
+
+    def _is_readable(self) -> bool:
+        return not self.freed and self.kind != "storage"
 
     def _check_host_access(self, verb: str, subject: str = "The tensor") -> None:
         self._check_live(subject)

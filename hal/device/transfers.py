@@ -9,28 +9,36 @@ from hal.device.stream import Stream
 from hal.device.tensor import Claim, Owner, Tensor
 from hal.tree.copying import copy_array, copy_of
 from hal.tree.flatten import Flat
-from hal.tree.layout import Layout
+from hal.tree.layout import ALIGNMENT, Layout
 from hal.tree.nodes import first_difference
 from hal.tree.outline import Outline
 
-#: Smaller leaves share an allocation. A larger one has its own, so that freeing it frees memory.
-_PACKED_BYTES = 64 << 10
+#: Small leaves share allocations, of a size that does little harm if one leaf keeps it alive.
+_SMALL_BYTES = 64 << 10
+_PACK_BYTES = 1 << 20
 
 
 def put(device: Owner, tree: Any, stream: Stream | None) -> Any:
     flat = Flat(tree, "tree")
     flat.check_dtypes()
     dtypes = {dtype: device_dtype(dtype) for dtype in {leaf.dtype for leaf in flat.arrays}}
-    packs = [type(leaf) is np.ndarray and leaf.nbytes < _PACKED_BYTES for leaf in flat.arrays]
-    small = [leaf for leaf, packed in zip(flat.arrays, packs) if packed]
-    packed_tensors = iter(_put_packed(device, small, dtypes, stream))
-    tensors = []
-    for leaf, packed in zip(flat.arrays, packs):
-        if packed:
-            tensors.append(next(packed_tensors))
+    tensors = list(flat.arrays)
+    packs: list[list[int]] = [[]]
+    room = _PACK_BYTES
+    for index, leaf in enumerate(flat.arrays):
+        if type(leaf) is np.ndarray and leaf.nbytes < _SMALL_BYTES:
+            if room < leaf.nbytes:
+                packs.append([])
+                room = _PACK_BYTES
+            packs[-1].append(index)
+            room -= leaf.nbytes + ALIGNMENT
         else:
-            tensors.append(Tensor._allocate(device, dtypes[leaf.dtype], leaf.shape, "device"))
-            tensors[-1].write(leaf, stream=stream)
+            tensors[index] = Tensor._allocate(device, dtypes[leaf.dtype], leaf.shape, "device")
+            tensors[index].write(leaf, stream=stream)
+    for pack in packs:
+        arrays = [flat.arrays[index] for index in pack]
+        for index, tensor in zip(pack, _put_packed(device, arrays, dtypes, stream)):
+            tensors[index] = tensor
     return Outline(flat.node, flat.ties).build(tensors, flat.values)
 
 
@@ -56,9 +64,7 @@ def _put_packed(
 def get(device: Owner, tree: Any, out: Any, stream: Stream | None) -> Any:
     flat = Flat(tree, "tree")
     flat.check_dtypes()
-    for index, leaf in enumerate(flat.arrays):
-        if isinstance(leaf, Tensor) and (leaf.freed or leaf.kind == "storage"):
-            leaf._check_host_access("read", flat.path(index))
+    flat.check_readable()
 
     def read(leaf: Any, target: Any) -> Any:
         if isinstance(leaf, Tensor):

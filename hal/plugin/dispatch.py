@@ -3,7 +3,6 @@
 import contextlib
 import os
 import threading
-import types
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -42,13 +41,10 @@ class Hooks(HookSpecs):
         if missing:
             # Register only the gaps: under `firstresult`, a hook that returns None would go on
             # to run in the host backend as well.
-            fallback = host()
-            gaps = types.ModuleType("host")
-            vars(gaps).update({name: getattr(fallback, name) for name in missing})
-            self._manager.register(gaps)
+            self._manager.register(_part_of(host(), missing))
         with _lock:
             for wrapper in _wrappers:
-                self._manager.register(wrapper, str(id(wrapper)))
+                self._manager.register(wrapper)
             self._bind()
             _live.add(self)
 
@@ -73,21 +69,31 @@ def wrap(plugin: object) -> Iterator[None]:
         check.check_pending()
     except pluggy.PluginValidationError as error:
         raise ValueError(f"{plugin!r} does not fit the hook specs: {error}") from error
+    wrapper = _part_of(plugin, [n for n in dir(plugin) if check.parse_hookimpl_opts(plugin, n)])
     with _lock:
-        if any(plugin is other for other in _wrappers):
-            raise ValueError(f"{plugin!r} is already wrapping the hooks.")
-        _wrappers.append(plugin)
+        _wrappers.append(wrapper)
         for hooks in _live:
-            hooks._manager.register(plugin, str(id(plugin)))
+            hooks._manager.register(wrapper)
             hooks._bind()
     try:
         yield
     finally:
         with _lock:
-            _wrappers[:] = [other for other in _wrappers if other is not plugin]
+            _wrappers.remove(wrapper)
             for hooks in _live:
-                hooks._manager.unregister(plugin)
+                hooks._manager.unregister(wrapper)
                 hooks._bind()
+
+
+def _part_of(plugin: object, names: list[str]) -> object:
+    """A new plugin with these hooks. It equals no other, as pluggy requires."""
+    part = _Part()
+    vars(part).update({name: getattr(plugin, name) for name in names})
+    return part
+
+
+class _Part:
+    pass
 
 
 def _new_manager() -> pluggy.PluginManager:

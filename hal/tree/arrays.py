@@ -1,5 +1,6 @@
 """Other libraries' arrays as NumPy arrays, and back."""
 
+import contextlib
 import sys
 from collections.abc import Hashable
 from typing import Any, TypeAlias
@@ -13,6 +14,7 @@ Copies: TypeAlias = dict[Hashable, tuple[Array, object]]
 
 #: Subclasses whose attributes say nothing about what the values mean.
 _HARMLESS_SUBCLASSES = (np.memmap, np.matrix)
+_REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
 
 
 class DeviceArray:
@@ -22,6 +24,12 @@ class DeviceArray:
 
     def _place(self) -> Hashable:
         """Equal for two tensors that are the same view of the same memory."""
+        raise NotImplementedError
+
+    def _check_host_access(self, verb: str, subject: str) -> None:
+        raise NotImplementedError
+
+    def _is_readable(self) -> bool:
         raise NotImplementedError
 
 
@@ -37,7 +45,8 @@ def as_numpy(item: Any, copies: Copies) -> Array | None:
     with a reason that follows the leaf's path, if the result would not say all that `item` does.
     """
     if isinstance(item, np.ndarray):
-        if getattr(item, "__dict__", None) and not isinstance(item, _HARMLESS_SUBCLASSES):
+        state = getattr(item, "__dict__", None) or getattr(item, "__slots__", None)
+        if state and not isinstance(item, _HARMLESS_SUBCLASSES):
             raise TypeError(
                 f"is a {type(item).__name__}, which holds more than its values (a mask or a unit, "
                 "say). Pass its parts as plain arrays."
@@ -53,14 +62,16 @@ def as_numpy(item: Any, copies: Copies) -> Array | None:
 
 
 def _from_dlpack(item: Any) -> Array:
-    try:
+    with contextlib.suppress(*_REFUSALS):
         return np.from_dlpack(item, device="cpu")
-    except (BufferError, RuntimeError, TypeError, ValueError):
-        pass
     try:
-        # NumPy's DLPack lacks bfloat16 and float8, which the owner's own conversion may have.
-        return np.asarray(item) if hasattr(item, "__array__") else np.from_dlpack(item)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        return np.from_dlpack(item)  # an older library takes no `device`
+    except _REFUSALS as error:
+        # NumPy's DLPack lacks bfloat16 and float8, which the owner's own conversion may have. It is
+        # trusted for nothing else: the refusal may have had a reason, such as missing values.
+        with contextlib.suppress(*_REFUSALS):
+            if (array := np.asarray(item)).dtype.type.__module__ == "ml_dtypes":
+                return array
         raise TypeError(
             f"is a {type(item).__name__} that NumPy cannot read ({error}). Copy it to the host."
         ) from error
@@ -78,7 +89,7 @@ def _from_torch(tensor: Any, copies: Copies) -> Array:
         if key not in copies:
             copies[key] = _torch_values(tensor.detach().cpu()), tensor
         return copies[key][0]
-    except (RuntimeError, TypeError) as error:
+    except _REFUSALS as error:
         raise TypeError(f"is a tensor whose values cannot be read: {error}") from error
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -84,6 +84,12 @@ class Flat:
         """The path of `arrays[index]`, for a message."""
         return array_path(self.node, self.ties, self.label, index)
 
+    def check_readable(self) -> None:
+        """Refuse, by its path, a tensor that the host cannot read."""
+        for index, leaf in enumerate(self.arrays if self.has_tensors else ()):
+            if isinstance(leaf, DeviceArray) and not leaf._is_readable():
+                leaf._check_host_access("read", self.path(index))
+
     def check_dtypes(self) -> None:
         dtypes = [array.dtype for array in self.arrays]
         for dtype in dict.fromkeys(dtypes):
@@ -141,7 +147,8 @@ class Flat:
         try:
             if isinstance(item, np.generic):
                 encode_dtype(item.dtype)
-                self.values.append(item)
+                # A structured scalar is a view of its array.
+                self.values.append(item.copy() if isinstance(item, np.void) else item)
                 return VALUE
             array = as_numpy(item, self._copies)
         except TypeError as error:
@@ -171,12 +178,32 @@ def _plain_key(key: Any) -> str | int:
     raise _RefusedError(f"has the key {key!r}, a {type(key).__name__}. Keys must be str or int.")
 
 
+def _refuse_state(item: object, attributes: list[str]) -> None:
+    if attributes:
+        raise _RefusedError(
+            f"is a {type(item).__name__} whose attribute {attributes[0]!r} is not one of its "
+            "items, and would be lost. Put what you need in a dict."
+        )
+
+
 def _unusual_container(item: Any) -> tuple[Any, Any, Any] | None:
     cls = type(item)
+    if cls.__module__.startswith("scipy.sparse"):  # one of which is a dict
+        return None
     if isinstance(item, Mapping):
-        return ORDERED_DICT if cls is OrderedDict else DICT, _keys(item), list(item.values())
+        entries = dict(item.items())  # iterating over a TensorDict does not give its keys
+        if hasattr(cls, "__dataclass_fields__"):
+            names = [field.name for field in dataclasses.fields(cast(Any, item))]
+            _refuse_state(
+                item, [n for n in names if n not in entries and getattr(item, n) is not None]
+            )
+        return ORDERED_DICT if cls is OrderedDict else DICT, _keys(entries), entries.values()
     if isinstance(item, tuple):
         fields = getattr(cls, "_fields", None)
+        if fields is not None:
+            _refuse_state(
+                item, [name for name in getattr(item, "__dict__", ()) if name not in fields]
+            )
         return (TUPLE, None, item) if fields is None else (cls, tuple(fields), item)
     if isinstance(item, list):
         return LIST, None, item

@@ -96,8 +96,11 @@ def _maker(kind: Any, keys: Any) -> Callable[[Iterable[Any]], Any]:
     if issubclass(kind, tuple):
         return lambda children: tuple.__new__(kind, children)
 
+    # Nor does its __new__, unless it extends a built-in type, which needs its own.
+    plain = all(base is object or base.__module__ != "builtins" for base in kind.__mro__)
+
     def make_dataclass(children: Iterable[Any]) -> Any:
-        record = kind.__new__(kind)
+        record = object.__new__(kind) if plain else kind.__new__(kind)
         for name, child in zip(keys, children):
             object.__setattr__(record, name, child)
         return record

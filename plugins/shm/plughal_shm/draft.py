@@ -8,8 +8,9 @@ import os
 import stat
 import threading
 from bisect import bisect_right
+from collections import OrderedDict
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, islice
 from operator import attrgetter
 from typing import Any
 
@@ -22,11 +23,12 @@ from plughal_shm.folder import Folder, bundle_name
 from plughal_shm.headroom import check_headroom, format_size
 
 _IOV_MAX = 1024
+_REVIEWED_AT_A_TIME = 4
 
-#: Held against fork, so that no child is born with a publisher's lock that we do not know of.
-_guard = threading.RLock()
+#: Held while files are open, so that no forked child is born with one, or with its locks.
+no_fork = threading.RLock()
 _writing: set["Draft"] = set()
-_held: dict[tuple[str, bytes], "Draft"] = {}
+_held: OrderedDict[tuple[str, bytes], "Draft"] = OrderedDict()
 
 
 class Draft:
@@ -34,9 +36,8 @@ class Draft:
         self._path, self._file, self._nbytes, self._replace = folder.path, file, nbytes, replace
         self._subject = f"Bundle {bundle_name(file)!r}"
         self._pin: int | None = None
-        with _guard:
-            self._descriptor: Descriptor = folder.create()
-            _writing.add(self)
+        self._descriptor: Descriptor = folder.create()
+        _writing.add(self)
         self._status = os.fstat(self._descriptor.fileno())
 
     def reserve(self) -> None:
@@ -92,24 +93,21 @@ class Draft:
     def commit(self, persist: bool) -> None:
         descriptor = self._descriptor.fileno()
         os.fchmod(descriptor, 0o600 | (stat.S_ISVTX if persist else 0))
-        locks.try_lock(descriptor, locks.PUBLISHER)  # nobody else can have it open yet
-        # A bundle that persists needs no holder, who would keep its memory past `unlink`.
-        if not persist:
-            with _guard:
+        with no_fork, Folder(self._path) as folder:
+            locks.try_lock(descriptor, locks.PUBLISHER)  # nobody else can have it open yet
+            # A bundle that persists needs no holder, who would keep its memory past `unlink`.
+            if not persist:
                 self._pin = locks.pin(descriptor, inheritable=False)
-        with Folder(self._path) as folder:
             folder.link(descriptor, self._file, self._replace)
-            with _guard:
-                self._descriptor.close()
-                _writing.discard(self)
-                release_if_displaced(folder, self._file)
-                if not persist and folder.leads_to(self._file, self._status):
-                    _held[self._path, self._file] = self
-                    return
-        self.release()
+            self._descriptor.close()
+            _writing.discard(self)
+            if (displaced := _held.get((self._path, self._file))) is not None:
+                displaced.release()
+            if not persist:
+                _held[self._path, self._file] = self
 
     def release(self) -> None:
-        with _guard:
+        with no_fork:
             self._descriptor.close()
             _writing.discard(self)
             if _held.get((self._path, self._file)) is self:
@@ -121,9 +119,9 @@ class Draft:
 
 def let_go(pin: int, path: str, file: bytes) -> None:
     """Stop using a bundle, and remove it if nobody else does."""
-    locks.unpin(pin)
     # This runs in finalizers, and what it fails to remove is collected later.
-    with contextlib.suppress(OSError, HalError):
+    with no_fork, contextlib.suppress(OSError, HalError):
+        locks.unpin(pin)
         if os.path.isdir(path):
             with Folder(path) as folder:
                 if (opened := folder.open(file)) is not None:
@@ -131,19 +129,28 @@ def let_go(pin: int, path: str, file: bytes) -> None:
                         folder.collect(file, descriptor)
 
 
-def release_if_displaced(folder: Folder, file: bytes) -> None:
-    """Let go of a bundle of ours that has lost its name, so that its memory can go."""
+def release_if_displaced(folder: Folder, file: bytes) -> int:
+    """Let go of a bundle of ours that has lost its name, and return its size."""
     draft = _held.get((folder.path, file))
-    if draft is not None and not folder.leads_to(file, draft._status):
-        draft.release()
+    if draft is None or folder.leads_to(file, draft._status):
+        return 0
+    draft.release()
+    return draft._nbytes
+
+
+def review_holds(folder: Folder) -> None:
+    """Look at a few of our bundles in turn, in case other processes are unlinking them."""
+    for key in list(islice(_held, _REVIEWED_AT_A_TIME)):
+        release_if_displaced(folder, key[1])
+        if key in _held:
+            _held.move_to_end(key)
 
 
 def sweep(path: str) -> int:
-    """Free all the dead memory in a folder, and return the size of the files removed."""
-    with Folder(path) as folder:
-        for _, file in list(_held):
-            release_if_displaced(folder, file)
-        return sum(folder.collect(file, descriptor) for file, descriptor in folder.files())
+    """Free all the dead memory in a folder, and return its size."""
+    with no_fork, Folder(path) as folder:
+        freed = sum(release_if_displaced(folder, file) for _, file in list(_held))
+        return freed + sum(folder.collect(file, descriptor) for file, descriptor in folder.files())
 
 
 def _unwritten(batch: list[Any], written: int) -> list[Any]:
@@ -167,9 +174,9 @@ def _disown_all() -> None:
         draft._pin = None  # not inherited
     _writing.clear()
     _held.clear()
-    _guard.release()
+    no_fork.release()
 
 
 os.register_at_fork(
-    before=_guard.acquire, after_in_parent=_guard.release, after_in_child=_disown_all
+    before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=_disown_all
 )

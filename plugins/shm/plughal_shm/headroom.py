@@ -1,9 +1,10 @@
 """How much more memory this process can take.
 
 Past a cgroup's limit, or the machine's, the kernel kills a process instead of failing its call. So
-large requests are checked first.
+requests are checked first.
 """
 
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,8 +12,9 @@ from hal.errors import OutOfMemoryError
 
 _PROC = Path("/proc")
 _CGROUPS = Path("/sys/fs/cgroup")
-#: Reading the limits would take longer than a smaller request itself.
+#: Reading the limits takes longer than a small request, so it is done once in so many bytes.
 _WORTH_CHECKING = 8 << 20
+_unchecked = 0
 _CGROUP_REMEDY = "Raise the limit (in Docker, --memory), or free some memory."
 
 
@@ -24,14 +26,18 @@ def format_size(nbytes: int) -> str:
 
 
 def check_headroom(subject: str, nbytes: int) -> None:
-    if nbytes < _WORTH_CHECKING:
+    global _unchecked
+    _unchecked += nbytes
+    if _unchecked < _WORTH_CHECKING:
         return
-    for free, owner, remedy in _limits(nbytes):
-        if nbytes > free:
-            raise OutOfMemoryError(
-                f"{subject} needs {format_size(nbytes)}, "
-                f"but {owner} has {format_size(max(free, 0))} free. {remedy}"
-            )
+    free, owner, remedy = min(_limits(nbytes + _WORTH_CHECKING), default=(sys.maxsize, "", ""))
+    if nbytes > free:
+        raise OutOfMemoryError(
+            f"{subject} needs {format_size(nbytes)}, "
+            f"but {owner} has {format_size(max(free, 0))} free. {remedy}"
+        )
+    if nbytes + _WORTH_CHECKING <= free:  # any nearer, and the next request is checked too
+        _unchecked = 0
 
 
 def _limits(nbytes: int) -> Iterator[tuple[int, str, str]]:

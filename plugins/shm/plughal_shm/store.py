@@ -10,7 +10,7 @@ import numpy as np
 
 from hal.plugin import BundleInfo, Bytes, hookimpl
 from plughal_shm import locks, system
-from plughal_shm.draft import Draft, let_go, release_if_displaced, sweep
+from plughal_shm.draft import Draft, let_go, no_fork, release_if_displaced, review_holds, sweep
 from plughal_shm.folder import BUNDLE_SUFFIX, Folder, bundle_name, file_name, folder_path, is_live
 
 _MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
@@ -23,10 +23,15 @@ class StoreHooks:
     @hookimpl
     def hal_create(self, name: str, nbytes: int, replace: bool) -> Draft:
         file = file_name(name)
-        with system.explained(f"create bundle {name!r}", nbytes), Folder(folder_path()) as folder:
+        with (
+            system.explained(f"create bundle {name!r}", nbytes),
+            no_fork,
+            Folder(folder_path()) as folder,
+        ):
             if (os.getpid(), folder.path) not in _swept:
                 sweep(folder.path)
                 _swept.add((os.getpid(), folder.path))
+            review_holds(folder)
             if (opened := folder.open(file)) is not None:
                 with opened as descriptor:
                     if not replace:
@@ -57,7 +62,7 @@ class StoreHooks:
     @hookimpl
     def hal_attach(self, name: str, private: bool) -> "Bytes | None":
         file = file_name(name)
-        with system.explained(f"attach bundle {name!r}"), Folder(folder_path()) as folder:
+        with system.explained(f"attach bundle {name!r}"), no_fork, Folder(folder_path()) as folder:
             while (opened := folder.open(file)) is not None:
                 with opened as descriptor:
                     # Look before locking, or two readers could revive a dead bundle together.
@@ -70,14 +75,14 @@ class StoreHooks:
     @hookimpl
     def hal_unlink(self, name: str) -> bool:
         file = file_name(name)
-        with system.explained(f"unlink bundle {name!r}"), Folder(folder_path()) as folder:
+        with system.explained(f"unlink bundle {name!r}"), no_fork, Folder(folder_path()) as folder:
             was_live = folder.unlink(file)
             release_if_displaced(folder, file)
             return was_live
 
     @hookimpl
     def hal_list(self) -> list[BundleInfo]:
-        with system.explained("list bundles"), Folder(folder_path()) as folder:
+        with system.explained("list bundles"), no_fork, Folder(folder_path()) as folder:
             return [
                 BundleInfo(bundle_name(file), os.fstat(descriptor).st_size)
                 for file, descriptor in folder.files()
