@@ -12,21 +12,20 @@ from hal.ipc.slots import OutSlot
 
 
 class Call:
-    __slots__ = ("abandoned", "future", "kind", "mailbox", "message", "name", "number", "slot")
+    #: Once it is sent: its number, which is also its message's, and where it was written.
+    number = 0
+    slot: OutSlot | None = None
+    #: Where the outcome goes, unless the caller reads the reply itself. A blocking call has a
+    #: mailbox, since Ctrl-C can leave a future locked for ever.
+    future: CallFuture | None = None
+    mailbox: SimpleQueue[Received] | None = None
+    #: Nobody waits for the outcome.
+    abandoned = False
 
     def __init__(self, kind: int, name: bytes, message: Message) -> None:
         self.kind = kind
         self.name = name
         self.message = message
-        #: Once it is sent: its number, which is also its message's, and where it was written.
-        self.number = 0
-        self.slot: OutSlot | None = None
-        #: Where the outcome goes, unless the caller reads the reply itself. A blocking call has a
-        #: mailbox, since Ctrl-C can leave a future locked for ever.
-        self.future: CallFuture | None = None
-        self.mailbox: SimpleQueue[Received] | None = None
-        #: Nobody waits for the outcome.
-        self.abandoned = False
 
     def started(self) -> bool:
         """Only to be asked once the worker is dead."""

@@ -22,6 +22,7 @@ MAX_NAME_BYTES = 118
 #: Kind, slot, token size, epoch, call number, stamp, values size, sequence, seen, leased, live.
 #: The slot's export token, if it is new, and the method's name follow.
 _SIGNAL = struct.Struct("<BBBx8Q")
+_SIGNAL_BYTES = _SIGNAL.size
 
 #: Kind, call number, method name, tree.
 Received: TypeAlias = tuple[int, int, bytes, Any]
@@ -117,7 +118,7 @@ class Link:
         except struct.error:
             raise CorruptDataError(f"A signal from {self._peer} is cut short.") from None
         self._report = epoch, seen, leased
-        name = signal[_SIGNAL.size + token_size :]
+        name = signal[_SIGNAL_BYTES + token_size :]
         if kind == FAILED:
             words = name.decode(errors="ignore")
             return (
@@ -131,7 +132,7 @@ class Link:
                 self._inbox.keep_only(live)
                 self._peer_live = live
             if token_size or descriptor is not None:
-                token = signal[_SIGNAL.size : _SIGNAL.size + token_size]
+                token = signal[_SIGNAL_BYTES : _SIGNAL_BYTES + token_size]
                 self._inbox.adopt(index, Export(token, descriptor))
                 self.on_new_slot()
             tree = self._inbox.read(index, stamp, sequence, values_size)

@@ -93,12 +93,15 @@ class Outbox:
             slot.bytes[plan.layout.nbytes : plan.nbytes] = plan.description
             slot.views = plan.layout.views(slot.body)
             slot.plan = plan
-        if needed < PARALLEL_BYTES:
-            for view, array in zip(slot.views, message.arrays):
-                view[...] = array
-        else:
-            for view, array in zip(slot.views, message.arrays):
+        arrays = message.arrays
+        if needed >= PARALLEL_BYTES:
+            for view, array in zip(slot.views, arrays):
                 copy_array(view, array)
+        elif len(arrays) == 1:  # setting up the loop would take longer than a small copy
+            slot.views[0][...] = arrays[0]
+        else:
+            for view, array in zip(slot.views, arrays):
+                view[...] = array
         if values:
             slot.bytes[plan.nbytes : plan.nbytes + len(values)] = values
         return slot
