@@ -295,9 +295,10 @@ def test_ctrl_c_at_every_step_of_a_call_leaves_the_worker_usable(spawn, method, 
                 break
         except KeyboardInterrupt:
             pass
+        # It must settle with no further call, or a timeout would kill a worker that is idle.
+        wait_until(lambda: worker._client.survey() == (False, False))
         kept = [*kept[-2:], (step, worker.call("echo", np.full(20_000, step)))]
         assert all(set(array) == {number} for number, array in kept)
-        wait_until(lambda: worker._client.survey() == (False, False))
     assert step > 20
 
 
