@@ -15,6 +15,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import hal
+from plughal_shm.system import pidfd  # some builds of Python lack os.pidfd_open
 from support.processes import background_python, forked, open_descriptors, run_python
 from support.trees import Layer, Point
 
@@ -302,10 +303,9 @@ def test_a_name_can_be_published_again_after_its_whole_process_group_is_killed(s
         input()
     """
     with background_python(code) as owner:
-        worker = os.pidfd_open(int(owner.stdout.readline()))
+        worker = pidfd(int(owner.stdout.readline()))
         os.killpg(owner.pid, signal.SIGKILL)
     select.select([worker], [], [])
-    os.close(worker)
     bundle = hal.publish("model", DATA[:10])
     assert [file.stat().st_size for file in shm_folder.iterdir()] == [bundle.nbytes]
 
