@@ -15,3 +15,8 @@ def check_timeout(name: str, seconds: object) -> float:
     if not limit >= 0:
         raise ValueError(f"{name} must be 0 or more seconds, or None for no limit, not {seconds}.")
     return math.inf if limit > threading.TIMEOUT_MAX else limit
+
+
+def check_public(method: str) -> None:
+    if method.startswith("_") and method != "__call__":
+        raise AttributeError(f"{method!r} is private, and only public methods may be called.")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from hal.tree.arrays import Array, Shape, as_numpy
-from hal.tree.dtypes import encode_dtype
+from hal.tree.dtypes import encode_dtype, is_extension
 
 
 def as_shape(shape: Any) -> Shape:
@@ -62,15 +62,11 @@ def _is_lossless(source: np.dtype[Any], target: np.dtype[Any]) -> bool:
     # float64, and integers to the small floats of ml_dtypes.
     if np.can_cast(source, target, "equiv"):
         return True
-    if not np.can_cast(source, target, "safe") or _is_extension(target):
+    if not np.can_cast(source, target, "safe") or is_extension(target):
         return False
     if target.kind in "fc":
         return source.kind not in "iu" or source.itemsize < 8
     return target.kind in "iu" or (target.kind in "SU" and source.kind == target.kind)
-
-
-def _is_extension(dtype: np.dtype[Any]) -> bool:
-    return dtype.type.__module__ == "ml_dtypes"
 
 
 def as_item(value: Any, dtype: np.dtype[Any]) -> bytes:
@@ -97,7 +93,7 @@ def _stands_for(item: Array, value: Any) -> bool:
         fields = value if isinstance(value, tuple) else (value,) * len(dtype.names)
         pairs = zip((item[name] for name in dtype.names), fields)
         return all(part.ndim or _stands_for(part, field) for part, field in pairs)
-    if _is_extension(dtype) and "float" in dtype.name:
+    if is_extension(dtype) and "float" in dtype.name:
         import ml_dtypes
 
         # These overflow in silence: to infinity, to NaN, or to their largest value.

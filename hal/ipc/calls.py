@@ -4,6 +4,7 @@ import functools
 from queue import SimpleQueue
 from typing import Any
 
+from hal._checks import check_public
 from hal.ipc.exceptions import rebuild_exception
 from hal.ipc.futures import CallFuture, Completer
 from hal.ipc.link import CALL, ERROR, MAX_NAME_BYTES, PING, RESULT, Received
@@ -62,8 +63,7 @@ def ping() -> Call:
 
 @functools.lru_cache(maxsize=1024)
 def _encode_name(method: str) -> bytes:
-    if method.startswith("_") and method != "__call__":
-        raise AttributeError(f"{method!r} is private, and only public methods may be called.")
+    check_public(method)
     name = method.encode()
     if len(name) > MAX_NAME_BYTES:
         raise ValueError(f"A method's name may take {MAX_NAME_BYTES} bytes, not {len(name)}.")

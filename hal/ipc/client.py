@@ -6,7 +6,6 @@ A call that is alone reads its own reply, so that the usual case involves no oth
 
 import contextlib
 import functools
-import math
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -50,7 +49,7 @@ class Client:
 
     def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         call = method_call(method, args, kwargs)
-        if self._lock._is_owned() or (self._reader is not None and self.is_reentered()):
+        if self.is_reentered():
             raise _reentered()
         try:
             with self._lock:
@@ -202,9 +201,7 @@ class Client:
         with self._lock:
             if self._reader is not None or not self._sent:
                 return None
-            return (
-                math.inf if self.timeout == math.inf else self._since + self.timeout - monotonic()
-            )
+            return self._since + self.timeout - monotonic()
 
     def oldest(self) -> Call | None:
         with self._lock:

@@ -138,7 +138,7 @@ class Link:
             tree = self._inbox.read(index, stamp, sequence, values_size)
         except Exception as error:
             self.start_afresh()
-            kind, _, _, tree = failed(error)
+            kind, tree = FAILED, error
         self._seen = sequence
         return kind, number, name, tree
 

@@ -22,14 +22,13 @@ class Cache(dict[Hashable, _T]):
     _CAPACITY_BYTES = 1 << 20
     _used = 0
 
-    def add(self, key: Hashable, value: _T, nbytes: int) -> _T:
+    def add(self, key: Hashable, value: _T, nbytes: int) -> None:
         weight = nbytes + self._ENTRY_BYTES
         if self._used + weight > self._CAPACITY_BYTES:
             self.clear()
             self._used = 0
         self._used += weight
         self[key] = value
-        return value
 
 
 _plans: Cache[Plan] = Cache()

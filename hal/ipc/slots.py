@@ -14,6 +14,7 @@ from hal.ipc.message import Cache, Message
 from hal.plugin import Bytes, Export, HookSpecs, Memory
 from hal.tree.arrays import Array
 from hal.tree.copying import PARALLEL_BYTES, copy_array, copy_of
+from hal.tree.layout import arrays_of
 from hal.tree.packed import Description, Plan
 
 #: 64-bit words: the last message that the reader has taken up, then the plan's three sizes.
@@ -219,11 +220,12 @@ class Inbox:
             description = Description(self._subject, arrays_size, *sections, allow_pickle=True)
             self._descriptions.add(key, description, len(text))
         slot.description, slot.values_at = description, end
-        slot.views = description.views(slot.body)
+        slot.blocks = description.blocks(slot.body)
         layout = description.layout
         # A run that is copied in one piece is also freed in one, so only small ones are.
-        small = layout.nbytes < LEASE_BYTES
-        slot.blocks = layout.blocks(slot.body) if small else [(view, False) for view in slot.views]
+        if layout.nbytes >= LEASE_BYTES:
+            slot.views = arrays_of(slot.blocks)
+            slot.blocks = [(view, False) for view in slot.views]
         slot.leasable = None
         if layout.largest() >= LEASE_BYTES:
             places = zip(layout.offsets(), layout.sizes())

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
-from hal._checks import check_timeout
+from hal._checks import check_public, check_timeout
 from hal.plugin.discovery import host_hooks
 
 if TYPE_CHECKING:
@@ -75,8 +75,7 @@ class _Proxy:
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         # Notebooks and pickle probe for private names, which must not turn into calls.
-        if method.startswith("_"):
-            raise AttributeError(f"{method!r} is private, and only public methods may be called.")
+        check_public(method)
         return functools.partial(self._worker.call, method)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from hal.tree.dtypes import is_extension
+
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Shape: TypeAlias = tuple[int, ...]
 #: Host copies by their source's address. The source is kept, so that the address is not reused.
@@ -70,7 +72,7 @@ def _from_dlpack(item: Any) -> Array:
         # NumPy's DLPack lacks bfloat16 and float8, which the owner's own conversion may have. It is
         # trusted for nothing else: the refusal may have had a reason, such as missing values.
         with contextlib.suppress(*_REFUSALS):
-            if (array := np.asarray(item)).dtype.type.__module__ == "ml_dtypes":
+            if is_extension((array := np.asarray(item)).dtype):
                 return array
         raise TypeError(
             f"is a {type(item).__name__} that NumPy cannot read ({error}). Copy it to the host."
@@ -110,7 +112,7 @@ def _torch_values(tensor: Any) -> Array:
 def to_torch(array: Array, torch: Any) -> Any:
     """Share a writable array with torch. Raises TypeError if torch lacks the dtype."""
     dtype = array.dtype
-    if dtype.type.__module__ == "ml_dtypes":
+    if is_extension(dtype):
         if dtype.name.startswith(("float", "bfloat")) and hasattr(torch, dtype.name):
             bits = torch.from_numpy(array.view(f"i{dtype.itemsize}"))
             return bits.view(getattr(torch, dtype.name))

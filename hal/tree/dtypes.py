@@ -10,6 +10,11 @@ _TYPE_STRING = re.compile(r"[<>|][biufcSUV][0-9]{1,10}|[<>][mM]8(\[[0-9]{0,10}[A
 _EXTENSION = "ml_dtypes."
 
 
+def is_extension(dtype: np.dtype[Any]) -> bool:
+    """Is it one of ml_dtypes', such as bfloat16? Asking does not import that."""
+    return dtype.type.__module__ == "ml_dtypes"
+
+
 def encode_dtype(dtype: np.dtype[Any]) -> Any:
     """Raises TypeError, with a reason that follows the leaf's path, if it cannot be stored."""
     if dtype.hasobject:
@@ -33,7 +38,7 @@ def encode_dtype(dtype: np.dtype[Any]) -> Any:
             "itemsize": dtype.itemsize,
             "aligned": dtype.isalignedstruct,
         }
-    if dtype.type.__module__ == "ml_dtypes" and dtype.isnative:
+    if is_extension(dtype) and dtype.isnative:
         return _EXTENSION + dtype.type.__name__
     if dtype.type.__module__ == "numpy" and _TYPE_STRING.fullmatch(dtype.str):
         return dtype.str

@@ -92,13 +92,7 @@ class Layout:
 
     def views(self, buffer: Array) -> list[Array]:
         """Return the arrays, over a buffer of at least `nbytes` that each keeps alive."""
-        views: list[Array] = []
-        for block, is_run in self.blocks(buffer):
-            if is_run:
-                views.extend(block)
-            else:
-                views.append(block)
-        return views
+        return arrays_of(self.blocks(buffer))
 
     def encode(self) -> bytes:
         specs = [(encode_dtype(dtype), shape) for dtype, shape in self._specs]
@@ -120,3 +114,13 @@ class Layout:
         if min(picks, default=0) < 0 or min(counts, default=1) < 1:
             raise ValueError("a run is out of range")
         return cls(specs, picks, counts)
+
+
+def arrays_of(blocks: list[tuple[Array, bool]]) -> list[Array]:
+    arrays: list[Array] = []
+    for block, is_run in blocks:
+        if is_run:
+            arrays.extend(block)
+        else:
+            arrays.append(block)
+    return arrays

@@ -65,9 +65,9 @@ class Description:
         except MALFORMED as error:
             raise self.damaged(error) from error
 
-    def views(self, buffer: Array) -> list[Array]:
+    def blocks(self, buffer: Array) -> list[tuple[Array, bool]]:
         try:
-            return self.layout.views(buffer)
+            return self.layout.blocks(buffer)
         except (OverflowError, ValueError) as error:  # an empty array with an absurd dimension
             raise self.damaged(error) from error
 
