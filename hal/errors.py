@@ -9,6 +9,7 @@ __all__ = [
     "CorruptDataError",
     "DeviceLostError",
     "HalError",
+    "KernelError",
     "NotFoundError",
     "OutOfMemoryError",
     "RemoteError",
@@ -50,6 +51,10 @@ class ClosedError(HalError):
 
 class DeviceLostError(HalError):
     """The device has failed, and must be opened again."""
+
+
+class KernelError(HalError):
+    """A kernel failed as it ran. For a Python kernel, `__cause__` is what it raised."""
 
 
 class WorkerDiedError(HalError):

@@ -10,10 +10,13 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import hal
+from hal.plugin import discovery
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "hal.testing")
+pytest_plugins = ["hal.testing.plugin"]
 
 from support.service import Service  # noqa: E402
+from support.variants import VARIANTS, prepare  # noqa: E402
 
 settings.register_profile(
     "seeded",
@@ -24,8 +27,27 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-BACKEND = os.environ.get("HAL_TEST_BACKEND", "shm")
 _numbers = itertools.count()
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leave out the capabilities that a variant is known to lack, so that a skip is news."""
+
+    def is_lacking(item):
+        name = getattr(getattr(item, "callspec", None), "params", {}).get("backend")
+        return name in VARIANTS and any(map(item.get_closest_marker, VARIANTS[name].lacks))
+
+    config.hook.pytest_deselected(items=list(filter(is_lacking, items)))
+    items[:] = itertools.filterfalse(is_lacking, items)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    is_required = "backend" in item.fixturenames or item.get_closest_marker("vulkan")
+    if report.skipped and os.environ.get("CI") and is_required:
+        report.outcome, report.longrepr = "failed", f"In CI a skip is a failure: {report.longrepr}"
+    return report
 
 
 @pytest.fixture(autouse=True)
@@ -69,20 +91,31 @@ def install_backend(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def only_these_backends(monkeypatch):
+    """Hide the backends that are installed beside the project, but for those that a test adds."""
+    found = discovery._entry_points
+    monkeypatch.setattr(
+        discovery,
+        "_entry_points",
+        lambda: [entry for entry in found() if not entry.dist.name.startswith("plughal-")],
+    )
+
+
+@pytest.fixture
 def lazy(install_backend):
     """The simulated device, and its backend instance."""
     install_backend("lazy", "support.lazy_backend:LazyBackend")
     with hal.open("lazy") as device:
-        yield device, device._context.hooks.hal_alloc.__self__
+        yield device, device._context.hooks.owner
 
 
-@pytest.fixture(params=[BACKEND, "simulated"])
-def device(request):
-    if request.param == "simulated":
-        yield request.getfixturevalue("lazy")[0]
-    else:
-        with hal.open(request.param) as device:
-            yield device
+VARIANT_PARAMETERS = [pytest.param(name, marks=each.marks) for name, each in VARIANTS.items()]
+
+
+@pytest.fixture(params=VARIANT_PARAMETERS)
+def backend(request):
+    """What to give `hal.open` for each variant. The `device` fixture opens it."""
+    return prepare(request, request.param)
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +139,7 @@ def spawn():
         worker.close(timeout=0)
 
 
-@pytest.fixture(params=[BACKEND, "simulated", "bundle", "call", "submit"])
+@pytest.fixture(params=[*VARIANT_PARAMETERS, "bundle", "call", "submit"])
 def carry(request):
     """Send a tree along one of the paths that there are, and return what arrives."""
     if request.param == "bundle":
@@ -121,9 +154,6 @@ def carry(request):
     elif request.param == "submit":
         worker = request.getfixturevalue("shared_worker")
         yield lambda tree: worker.submit("echo", tree).result()
-    elif request.param == "simulated":
-        device = request.getfixturevalue("lazy")[0]
-        yield lambda tree: device.get(device.put(tree))
     else:
-        with hal.open(request.param) as device:
+        with hal.open(prepare(request, request.param)) as device:
             yield lambda tree: device.get(device.put(tree))

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 
 import hal
-from support.trees import Layer, Point, assert_same
+from hal.testing.comparing import assert_same
+from support.trees import Layer, Point
 
 GOLDEN = (Path(__file__).parent / "golden" / "version-1.bundle").read_bytes()
 _TIED = np.arange(6, dtype="<f4").reshape(2, 3)

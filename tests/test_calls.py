@@ -15,8 +15,8 @@ from numpy.testing import assert_array_equal
 
 import hal
 from hal.ipc import slots
+from hal.testing.comparing import assert_same
 from support.processes import forked, run_python, slot_sizes, wait_until
-from support.trees import assert_same
 
 #: Counts of int64: copied out of the slot, and leased in it.
 SIZES = pytest.mark.parametrize("count", [100, 100_000], ids=["small", "large"])

@@ -6,7 +6,7 @@ import hal
 
 
 @pytest.fixture(autouse=True)
-def project(tmp_path, monkeypatch, install_backend):
+def project(tmp_path, monkeypatch, install_backend, only_these_backends):
     install_backend("lazy", "support.lazy_backend:LazyBackend")
     (folder := tmp_path / "project" / "inner").mkdir(parents=True)
     monkeypatch.chdir(folder)

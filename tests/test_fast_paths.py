@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 from hal.ipc.message import Message
+from hal.testing.comparing import assert_same
 from hal.tree import copying, outline, ties
 from hal.tree.flatten import Flat
 from hal.tree.layout import Layout, spec_of
 from hal.tree.packed import Plan
-from support.trees import Point, assert_same
+from support.trees import Point
 
 GRID = np.arange(12).reshape(3, 4)
 

@@ -120,8 +120,12 @@ def test_129_mib_of_host_memory_takes_about_129_mib():
     code = """
         from support.processes import status_bytes
         device = hal.open("shm")
+        stream = device.stream()
+        stream.launch(device.kernel(python=dict), 1)  # its thread reserves a stack and a heap
+        stream.synchronize()
         before = status_bytes("VmSize"), status_bytes("VmRSS")
-        tensor = device.zeros(129 << 20, "u1", kind="host")
+        tensor = device.zeros(129 << 20, "u1", kind="host", stream=stream)
+        stream.synchronize()
         print(status_bytes("VmSize") - before[0] >> 20, status_bytes("VmRSS") - before[1] >> 20)
         tensor.free()
         print(status_bytes("VmRSS") - before[1] >> 20)

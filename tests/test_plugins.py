@@ -12,6 +12,7 @@ from hal.plugin.discovery import host_hooks
 from support.processes import run_python
 from support.service import Service
 
+pytestmark = pytest.mark.usefixtures("only_these_backends")
 HOOKS = {name for name in vars(HookSpecs) if name.startswith("hal_")}
 
 
@@ -66,6 +67,11 @@ BROKEN = {
     "no device": (backend("bad").replace("return [", "return []  # ["), "finds no device"),
     "misspelt hook": (backend("bad", "    @hookimpl\n    def hal_aloc(self): ..."), "hal_aloc"),
     "wrong argument": (backend("bad", "    @hookimpl\n    def hal_open(self, x): ..."), "hal_open"),
+    "kernels, no memory": (backend("bad", "    kernel_forms = ('python',)"), "lacks hal_kernel"),
+    "export, no memory": (
+        backend("bad", "    hal_export = hal_import = hookimpl(lambda self: None)"),
+        "lacks hal_alloc",
+    ),
     "half a set": (backend("bad", "    @hookimpl\n    def hal_alloc(self): ..."), "needs hal_free"),
 }
 
@@ -133,10 +139,14 @@ def test_a_wrapper_sees_every_hook(install_backend):
 
     install_backend("lazy", "support.lazy_backend:LazyBackend")
     with hal.plugin.wrap(type("Watcher", (), {name: watch(name) for name in HOOKS})()):
-        with hal.open("lazy") as device:
-            tensor = device.zeros(3, "f4")
-            tensor.fill(1)
-            assert tensor.numpy(stream=device.stream()).sum() == 3
+        with hal.open("lazy:1") as device:
+            tensor, stream = device.put(np.zeros(3, "f4")), device.stream()
+            with stream.capture() as capture:
+                tensor.fill(1)
+                stream.launch(device.kernel(python=np.negative), 3, reads=tensor, writes=tensor)
+            capture.replay()
+            assert tensor.numpy().sum() == -3
+        assert host_hooks().hal_register(np.zeros(8, "u1")).nbytes == 8
         with hal.publish("model", 1), hal.spawn(Service) as worker:
             assert worker.call("full", 100_000, hal.attach("model")).sum() == 100_000
         hal.unlink("model", missing_ok=True)
@@ -155,7 +165,7 @@ def test_wrapping_reaches_an_open_device_and_then_costs_nothing():
     with hal.open("shm") as device:
         direct = device._context.hooks.hal_alloc
         assert isinstance(direct.__self__, hal.plugin.Backend)
-        with hal.plugin.wrap(Full()), pytest.raises(hal.OutOfMemoryError, match="room for 12"):
+        with hal.plugin.wrap(Full()), pytest.raises(hal.OutOfMemoryError, match="room for 256"):
             device.empty(3, "f4")
         assert device._context.hooks.hal_alloc == direct
 

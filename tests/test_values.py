@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as np_st
 from numpy.testing import assert_array_equal
 
-from support.trees import Layer, Point, assert_same
+from hal.testing.comparing import assert_same
+from support.trees import Layer, Point
 
 GRID = np.arange(12).reshape(3, 4)
 LARGE = np.arange(1200 * 1000, dtype=np.int64).reshape(1200, 1000)

@@ -1,6 +1,9 @@
-"""What a device's tensors and streams share: its hooks, its lock and the lifetime of its memory."""
+"""What a device's tensors and streams share: its hooks, its lock and the lifetime of its parts."""
 
+import atexit
 import contextlib
+import heapq
+import itertools
 import math
 import os
 import sys
@@ -8,186 +11,366 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
-from hal.device.timeline import SLICE_SECONDS, Timeline
-from hal.errors import ClosedError, HalError, OutOfMemoryError
-from hal.plugin import DeviceInfo, HookSpecs, Kind, Memory, Region
+from hal.device.allocator import GRAIN, Allocator, Piece
+from hal.device.backlog import Backlog
+from hal.device.history import History
+from hal.device.timeline import Marks, Point, Timeline
+from hal.errors import ClosedError, DeviceLostError, HalError, OutOfMemoryError
+from hal.plugin import DeviceInfo, Kind, Limits
+from hal.plugin.dispatch import Hooks
 
-#: The last command of each stream that uses something.
-_Uses: TypeAlias = dict[Timeline, int]
-
-#: A lock that is taken again at once would never go to a thread that waits for it.
-_PAUSE_SECONDS = 1e-4
+#: A wait in a driver may block signals, so it is cut up for Ctrl-C to get in.
+_SLICE_SECONDS = 0.02
+#: Smaller pieces go back to the pool at the next allocation, which costs less than at once.
+_PROMPT_BYTES = 1 << 20
 _is_finalizing = sys.is_finalizing
+_serials = itertools.count()
 
 
-class Block:
-    """One allocation, with the last commands that used it. It is freed when it is dropped."""
+class Handle:
+    """A backend's stream, kernel or recording."""
 
-    __slots__ = ("_context", "memory", "uses", "writer")
+    __slots__ = ("value",)
 
-    def __init__(self, context: "Context", memory: Memory) -> None:
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+_Resource: TypeAlias = Piece | Handle | Timeline
+
+
+class Block(History):
+    """A piece of device memory, with its history. It goes back to the pool when it is dropped."""
+
+    __slots__ = ("_context", "exports", "memory", "offset", "piece", "view")
+
+    def __init__(self, context: "Context", piece: Piece, nbytes: int) -> None:
+        History.__init__(self, nbytes)
+        chunk, self.offset, _ = self.piece = piece
+        self.memory = memory = chunk.memory
+        #: The whole of `memory`, if a tensor here may be used by the host in place.
+        self.view = memory.view if memory.coherent else None
+        #: An item for each live DLPack export.
+        self.exports: list[None] | None = None
         self._context = context
-        self.memory = memory
-        self.writer: tuple[Timeline, int] | None = None
-        self.uses: _Uses = {}
-
-    def conflicts(self, writing: bool) -> Iterable[tuple[Timeline, int]]:
-        """The commands that an access must come after."""
-        if writing:
-            return self.uses.items()
-        return () if self.writer is None else (self.writer,)
-
-    def access(self, writing: bool, action: Callable[[], None]) -> None:
-        """Run `action` once the host may use the memory. The caller does not hold the lock."""
-
-        def attempt(timeout: float) -> bool:
-            for timeline, command in self.conflicts(writing):
-                if not timeline.reached(command, timeout):
-                    return False
-            action()
-            return True
-
-        self._context.wait(attempt)
 
     def __del__(self) -> None:
-        self._context.retire(self.memory, self.uses)
+        try:
+            context = self._context
+        except AttributeError:  # Ctrl-C came while it was being made
+            return
+        context.retire(self.piece, self.conflicts(0, self.nbytes, True), self.nbytes)
+
+
+#: Bytes of a block: the block, a start and a stop.
+Span: TypeAlias = tuple[Block, int, int]
+
+
+class _Caller(threading.local):
+    #: Where commands go when they are given no stream, inside a capture or a callback.
+    timeline: Timeline | None = None
+    #: The backlog's number for the callback that this thread is running, and its stream.
+    callback: float = math.inf
+    callback_timeline: Timeline | None = None
 
 
 class Context:
-    """Callers hold `lock` and have called `check_open`, but for `wait`, `retire` and `close`."""
+    """Its methods take the lock as they need it. Nothing waits for the device while holding it."""
 
-    def __init__(self, hooks: HookSpecs, info: DeviceInfo) -> None:
+    def __init__(self, hooks: Hooks, info: DeviceInfo) -> None:
         self.hooks = hooks
         self.info = info
         self.closed = False
-        self._released = False
-        #: Re-entrant only so that a finalizer or signal handler can tell that its thread has it.
+        #: The error that every use raises, once the device is closed or lost.
+        self.refusal: tuple[type[HalError], str] | None = None
+        self._stage = "unopened"
         self.lock: Any = threading.RLock()
-        self._owned: set[Memory | Timeline] = set()
-        #: What has been dropped, with the commands that must finish before it is destroyed.
-        self._retired: deque[tuple[Memory | Timeline, _Uses]] = deque()
+        self.backlog = Backlog(self.lock)
+        self.caller = _Caller()
+        self.allocator = Allocator(hooks)
+        #: The blocks that another library can see, and the streams that a thread is waiting on.
+        #: Each has a token, and outlasts `close` until that is removed.
+        self.exports: dict[object, Block] = {}
+        self._waits: dict[object, Timeline] = {}
+        self._timelines: dict[Timeline, Handle] = {}
+        self._handles: set[Handle] = set()
+        #: What has been dropped, with the commands that must finish before it is destroyed. It then
+        #: moves to the heap of a stream that it waits for.
+        self._dropped: deque[tuple[_Resource, Marks | None]] = deque()
+        self._parked: dict[Timeline, list[tuple[int, int, _Resource, Marks]]] = {}
+        self.limits = hooks.hal_open(info) or Limits()
+        self._stage = "open"
         _contexts.add(self)
+        self._default = self.new_timeline()
 
     def check_open(self) -> None:
-        if self.closed:
-            raise ClosedError(f"Device {self.info.id} is closed. Open it again with hal.open().")
+        if self.refusal is not None:
+            raise self.refusal[0](self.refusal[1])
 
-    def wait(self, attempt: Callable[[float], bool], timeout: float = math.inf) -> bool:
-        """Repeat `attempt`, given how long it may block, under the lock until it succeeds.
+    def note_loss(self, error: BaseException) -> None:
+        if isinstance(error, DeviceLostError) and self.refusal is None:
+            self.refusal = DeviceLostError, str(error)
 
-        Other threads get their turns meanwhile.
-        """
-        deadline = time.monotonic() + timeout
-        while True:
-            left = max(0.0, deadline - time.monotonic())
-            with self.lock:
-                self.check_open()
-                if attempt(min(left, SLICE_SECONDS)):
-                    return True
-            if not left:
-                return False
-            time.sleep(_PAUSE_SECONDS)
+    # Streams
 
     def new_timeline(self) -> Timeline:
-        timeline = Timeline(self.hooks)
-        self._owned.add(timeline)
-        return timeline
+        with self.lock:
+            self.check_open()
+            self.reap(poll=True)
+            timeline = Timeline(self.hooks, self.hooks.hal_stream())
+            self._timelines[timeline] = self.own(timeline.handle)
+            return timeline
+
+    def default_timeline(self) -> Timeline:
+        if self._default.failure is not None:
+            # Users cannot replace this stream, so a failure stays only with the tensors it wrote.
+            with self.lock:
+                if (failed := self._default).failure is not None:
+                    self._default = Timeline(self.hooks, failed.handle)
+                    self._timelines[self._default] = self._timelines[failed]
+        return self._default
+
+    def wait(
+        self,
+        timeline: Timeline,
+        command: int,
+        deadline: float = math.inf,
+        point: Point | None = None,
+    ) -> bool:
+        """Wait until a command has finished or failed, and say whether that was in time."""
+        token = object()
+        while command > timeline.finished:
+            seconds = _SLICE_SECONDS
+            if deadline != math.inf:
+                seconds = min(max(deadline - time.monotonic(), 0), seconds)
+            try:
+                with self.lock:
+                    if command <= timeline.finished:
+                        break
+                    if self._stage != "open":
+                        self.check_open()
+                    point = point or timeline.point_after(command)
+                    self._waits[token] = timeline
+                if outcome := timeline.sync(point, seconds):
+                    with self.lock:
+                        timeline.settle(point[0], outcome)
+                        if outcome is not True:
+                            self.note_loss(outcome)
+                        del self._waits[token]
+                        if (self._parked or self._dropped) and self._stage == "open":
+                            self.reap()
+                elif not seconds:
+                    return False
+            except DeviceLostError as error:
+                self.note_loss(error)
+                raise
+            finally:
+                self._waits.pop(token, None)
+                if self._stage == "closing":
+                    self.tidy()
+        return True
+
+    def wait_for_all(self, marks: Marks) -> None:
+        for timeline, command in marks.items():
+            self.wait(timeline, command)
+
+    # Memory
 
     def allocate(self, nbytes: int, kind: Kind) -> Block:
-        self.reap()
-        try:
-            memory = self.hooks.hal_alloc(nbytes, kind, False)
-        except OutOfMemoryError:
-            if not self._retired:
-                raise
-            self.reap(wait=True)
-            memory = self.hooks.hal_alloc(nbytes, kind, False)
-        self._owned.add(memory)
-        return Block(self, memory)
+        size = nbytes + -nbytes % GRAIN
+        allocator = self.allocator
+        with self.lock:
+            if self.refusal is not None:
+                self.check_open()
+            if self._dropped:
+                self.reap()
+            if piece := allocator.take(size, kind):
+                return Block(self, piece, nbytes)
+            self.reap(poll=True)
+            with contextlib.suppress(OutOfMemoryError):
+                piece = allocator.take(size, kind) or allocator.grow(size, kind, exact=False)
+                return Block(self, piece, nbytes)
+        while True:
+            with self.lock:
+                self.check_open()
+                self.reap()
+                if not (piece := allocator.take(size, kind)):
+                    allocator.shrink(0)
+                try:
+                    return Block(self, piece or allocator.grow(size, kind, exact=True), nbytes)
+                except OutOfMemoryError as error:
+                    if not (awaited := self._holding_memory()):
+                        raise OutOfMemoryError(
+                            f"{error} The pool of {self.info.id} holds {allocator.reserved:,} "
+                            f"bytes, of which {allocator.in_use:,} are in use."
+                        ) from None
+            self.wait_for_all(awaited)
 
-    def copy(self, timeline: Timeline, source: Block, target: Block, region: Region) -> None:
-        self._order(timeline, (source,), target)
-        self.hooks.hal_copy(timeline.handle, source.memory, target.memory, [region])
+    def _holding_memory(self) -> Marks:
+        """The commands that freed memory is waiting for."""
+        return {
+            timeline: max(commands)
+            for timeline, heap in self._parked.items()
+            if (commands := [entry[0] for entry in heap if isinstance(entry[2], tuple)])
+        }
 
-    def fill(self, timeline: Timeline, target: Block, offset: int, size: int, item: bytes) -> None:
-        self._order(timeline, (), target)
-        self.hooks.hal_fill(timeline.handle, target.memory, offset, size, item)
+    # Lifetime
 
-    def _order(self, timeline: Timeline, reads: Sequence[Block], written: Block) -> None:
-        """Put the next command after those that it conflicts with, and note what it uses."""
-        for block in (*reads, written):
-            for other, command in block.conflicts(block is written):
-                timeline.follow(other, command)
-        timeline.queued = command = timeline.queued + 1
-        for block in reads:
-            block.uses[timeline] = command
-        written.writer, written.uses = (timeline, command), {timeline: command}
+    def own(self, value: Any) -> Handle:
+        """Under the lock, take charge of a handle, which `retire` or `close` will drop."""
+        self._handles.add(handle := Handle(value))
+        return handle
 
-    def retire(self, resource: Memory | Timeline, uses: _Uses) -> None:
-        """Destroy `resource` once `uses` have finished. Runs in finalizers, so never waits."""
-        if self.closed or _is_finalizing():
+    def retire(self, resource: _Resource, uses: Marks | None = None, nbytes: int = -1) -> None:
+        """Destroy a resource once `uses` have finished. Runs in finalizers, so never waits.
+
+        With no `uses`, a handle waits for the work now on every stream, and a stream for its own.
+        """
+        if self._stage == "open" and not _is_finalizing():
+            self._dropped.append((resource, uses))
+            if not 0 <= nbytes < _PROMPT_BYTES:
+                self.tidy()
+
+    def tidy(self) -> None:
+        """Destroy what can be, unless the device is busy. Safe in a finalizer."""
+        if self.lock._is_owned() or _is_finalizing():
             return
-        self._retired.append((resource, uses))
-        if not self.lock._is_owned() and self.lock.acquire(blocking=False):
+        # While closing, the lock is held only briefly, and there may be no later chance.
+        if self.lock.acquire(blocking=self._stage == "closing"):
             try:
                 with contextlib.suppress(HalError):  # the device's next command will report it
-                    self.reap()
+                    if self._stage == "open":
+                        self.reap()
+                    elif self._stage == "closing":
+                        self._release()
             finally:
                 self.lock.release()
 
-    def reap(self, wait: bool = False) -> None:
-        """Destroy what has been retired and is no longer in use."""
-        for _ in range(len(self._retired)):
-            resource, uses = self._retired[0]
-            if wait:
-                for timeline, command in uses.items():
-                    timeline.finish(command)
-            if all(timeline.reached(command, 0) for timeline, command in uses.items()):
-                self._retired.popleft()
-                self._destroy(resource)
-            else:
-                self._retired.rotate(-1)
+    def reap(self, poll: bool = False) -> None:
+        """Under the lock, destroy what is retired and known to be idle. `poll` asks the device."""
+        for _ in range(len(self._dropped)):
+            self._dispose(*self._dropped.popleft())
+        for timeline, heap in list(self._parked.items()) if self._parked else ():
+            while heap and (
+                heap[0][0] <= timeline.finished or (poll and timeline.reached(heap[0][0]))
+            ):
+                _, _, resource, uses = heapq.heappop(heap)
+                self._dispose(resource, uses, poll)
+            if not heap:
+                del self._parked[timeline]
 
-    def _destroy(self, resource: Memory | Timeline) -> None:
-        self._owned.remove(resource)
+    def _dispose(self, resource: _Resource, uses: Marks | None, poll: bool = False) -> None:
         if isinstance(resource, Timeline):
-            self.hooks.hal_drop(resource.handle)
+            if resource in self.backlog.lanes or resource in self._waits.values():
+                self._dropped.append((resource, None))
+                return
+            uses = resource.waiters | {resource: resource.queued}
+        elif uses is None:
+            uses = {timeline: timeline.queued for timeline in self._timelines}
+        for timeline, command in uses.items():
+            if command > timeline.finished and not (poll and timeline.reached(command)):
+                entry = command, next(_serials), resource, uses
+                heapq.heappush(self._parked.setdefault(timeline, []), entry)
+                return
+        if isinstance(resource, tuple):
+            self.allocator.give(resource)
         else:
-            self.hooks.hal_free(resource)
+            self._drop(
+                self._timelines.pop(resource) if isinstance(resource, Timeline) else resource
+            )
+
+    def _drop(self, handle: Handle) -> None:
+        self._handles.remove(handle)
+        self.hooks.hal_drop(handle.value)
+
+    def drain(self) -> None:
+        """Wait for the callbacks and the work queued so far."""
+        with self.lock:
+            self.backlog.drain()
+            queued = {timeline: timeline.queued for timeline in self._timelines}
+        for timeline, command in queued.items():
+            with contextlib.suppress(HalError):  # a lost device must still close
+                self.wait(timeline, command)
 
     def close(self) -> None:
-        if self.lock._is_owned():  # in the middle of a command, so leave the rest for later
-            self.closed = True
+        if self.caller.callback_timeline is not None:
+            raise RuntimeError("A callback cannot close its device, which would wait for it.")
+        interrupted = self.lock._is_owned()  # by a signal handler, so leave the rest for later
+        if self._stage == "open" and not interrupted:
+            self.drain()  # while callbacks can still use the device
+        self._refuse(f"Device {self.info.id} is closed. Open it again with hal.open().")
+        if self._stage == "open" and not interrupted:
+            self.drain()  # what other threads slipped in
+            with self.lock:
+                if self._stage == "open":
+                    self._stage = "closing"
+                    self._release()
+
+    def _refuse(self, message: str) -> None:
+        if not self.closed:
+            self.closed, self.refusal = True, (ClosedError, message)
+
+    def _release(self) -> None:
+        """Destroy all that nothing outside is using, and the device once that is everything."""
+        if self._stage != "closing" or self._waits:
             return
-        with self.lock:
-            if self._released:
-                return
-            for timeline in [each for each in self._owned if isinstance(each, Timeline)]:
-                with contextlib.suppress(HalError):  # a lost device must still close
-                    timeline.finish(timeline.queued)
-            self.closed = self._released = True
-            self._retired.clear()
-            try:
-                for resource in list(self._owned):
-                    self._destroy(resource)
-            finally:
+        self._dropped.clear()
+        self._parked.clear()
+        exported = {block.piece[0] for block in list(self.exports.values())}
+        try:
+            for handle in list(self._handles):
+                self._drop(handle)
+            for chunk in self.allocator.chunks - exported:
+                self.allocator.release(chunk)
+        finally:
+            if not exported:
+                self._stage = "released"
                 self.hooks.hal_close()
 
     def __del__(self) -> None:
-        if not _is_finalizing():
+        if self._stage != "open" or _is_finalizing():
+            return
+        if all(timeline.queued == timeline.finished for timeline in self._timelines):
             self.close()
+        else:  # this may be the very thread that runs the work
+            threading.Thread(target=self.close, name="hal-close").start()
+
+    def adopt_in_child(self) -> None:
+        """After a fork, which leaves no other thread and no working driver."""
+        self.lock = threading.RLock()
+        self._waits.clear()
+        held, self.backlog = self.backlog.lanes, Backlog(self.lock)
+        if not self.hooks.owner.is_host:
+            self._stage = "released"
+            self._refuse(
+                f"Device {self.info.id} was opened before this process was forked, and drivers do "
+                "not survive that. Start processes with hal.spawn(), and open devices in them."
+            )
+        elif any(isinstance(key, Timeline) for key in held):
+            self.refusal = self.refusal or (
+                DeviceLostError,
+                f"Device {self.info.id} had callbacks pending when this process was forked, so "
+                "work on it is lost. Synchronize its streams before forking.",
+            )
 
 
 _contexts: "weakref.WeakSet[Context]" = weakref.WeakSet()
 
 
-def _renew_locks() -> None:
+@atexit.register
+def _drain_all() -> None:
+    # A driver that is torn down under running work may crash the process as it exits.
+    for context in list(_contexts):
+        if not context.closed:
+            context.drain()
+
+
+def _adopt_all() -> None:
     for context in _contexts:
-        context.lock = threading.RLock()
+        context.adopt_in_child()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_locks)
+    os.register_at_fork(after_in_child=_adopt_all)

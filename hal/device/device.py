@@ -1,28 +1,38 @@
 """The device."""
 
+from collections.abc import Callable
 from typing import Any, Self, get_args
 
 from hal.device import transfers
 from hal.device.checks import as_shape, device_dtype
 from hal.device.context import Context
+from hal.device.kernel import Kernel
+from hal.device.pool import Pool
 from hal.device.stream import Stream
 from hal.device.tensor import Tensor
 from hal.device.timeline import Timeline
-from hal.plugin import DeviceInfo, HookSpecs, Kind
+from hal.plugin import DeviceInfo, Kind
+from hal.plugin.dispatch import Hooks
 from hal.tree.arrays import Shape
+
+_KINDS = get_args(Kind)
 
 
 class Device:
     """An open device, from `hal.open`. Thread-safe. Closing it frees its tensors."""
 
-    def __init__(self, hooks: HookSpecs, info: DeviceInfo) -> None:
-        hooks.hal_open(info)
+    def __init__(self, hooks: Hooks, info: DeviceInfo) -> None:
         self._context = Context(hooks, info)
-        self._default = self._context.new_timeline()
+        self._pool = Pool(self._context)
 
     @property
     def info(self) -> DeviceInfo:
         return self._context.info
+
+    @property
+    def pool(self) -> Pool:
+        """The memory pool: its sizes and its limits."""
+        return self._pool
 
     def put(self, tree: Any, *, stream: Stream | None = None) -> Any:
         """Return the same tree with each array a `Tensor`. The source may be changed at once."""
@@ -42,8 +52,8 @@ class Device:
         sizes = as_shape(shape)
         if min(sizes, default=0) < 0:
             raise ValueError(f"A shape cannot have a negative size, as {sizes} does.")
-        if kind not in get_args(Kind):
-            raise ValueError(f"kind must be one of {get_args(Kind)}, not {kind!r}.")
+        if kind not in _KINDS:
+            raise ValueError(f"kind must be one of {_KINDS}, not {kind!r}.")
         return Tensor._allocate(self, device_dtype(dtype), sizes, kind)
 
     def zeros(
@@ -56,9 +66,24 @@ class Device:
 
     def stream(self) -> Stream:
         """Return a new stream. A command that is given none goes on the device's own."""
-        with self._context.lock:
-            self._context.check_open()
-            return Stream(self._context, self._context.new_timeline())
+        return Stream(self, self._context.new_timeline())
+
+    def kernel(
+        self,
+        *,
+        python: Callable[..., object] | None = None,
+        spirv: Any = None,
+        glsl: str | None = None,
+        entry: str | None = None,
+        **other_forms: Any,
+    ) -> Kernel:
+        """Return a kernel, made from whichever of its forms the backend can run.
+
+        `python` is called once a launch, as `python(*reads, *writes, *scalars)`, with arrays that
+        share the tensors' memory. `entry` picks one of a module's several entry points.
+        """
+        forms = {"python": python, "spirv": spirv, "glsl": glsl, **other_forms}
+        return Kernel(self._context, forms, entry)
 
     def close(self) -> None:
         """Finish the queued work, and free everything."""
@@ -75,12 +100,14 @@ class Device:
         return f"<hal.Device {self.info.id} ({self.info.name}){state}>"
 
     def _timeline_of(self, stream: Stream | None) -> Timeline:
-        self._context.check_open()
+        context = self._context
+        if context.refusal is not None:
+            context.check_open()
         if stream is None:
-            return self._default
+            return context.caller.timeline or context.default_timeline()
         if not isinstance(stream, Stream):
             raise TypeError(f"stream must come from Device.stream(), not be {stream!r}.")
-        if stream._context is not self._context:
+        if stream._context is not context:
             raise ValueError(
                 f"{stream!r} belongs to another open device. Use one of this device's."
             )

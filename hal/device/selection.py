@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from hal.config import Choice, backend_choice
 from hal.device.device import Device
 from hal.errors import BackendUnavailableError
-from hal.plugin import Backend, DeviceInfo, HookSpecs
+from hal.plugin import Backend, DeviceInfo
 from hal.plugin.discovery import find_backend, host_reference, installed, load_backend, new_hooks
+from hal.plugin.dispatch import Hooks
 
 _log = logging.getLogger("hal")
 
@@ -55,7 +56,7 @@ def _open_named(choice: Choice) -> Device:
     )
 
 
-def _usable_backends() -> Iterator[tuple[HookSpecs, list[DeviceInfo]]]:
+def _usable_backends() -> Iterator[tuple[Hooks, list[DeviceInfo]]]:
     """Yield them best first, and start no driver until it is needed."""
     backends = {}
     for name, reference in sorted(installed().items()):
@@ -70,7 +71,7 @@ def _usable_backends() -> Iterator[tuple[HookSpecs, list[DeviceInfo]]]:
             _log.info("Leaving out backend %r: %s", name, error)
 
 
-def _probe(backend: type[Backend]) -> tuple[HookSpecs, list[DeviceInfo]]:
+def _probe(backend: type[Backend]) -> tuple[Hooks, list[DeviceInfo]]:
     try:
         hooks = new_hooks(backend)
         return hooks, hooks.hal_devices()

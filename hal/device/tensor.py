@@ -2,36 +2,36 @@
 
 import math
 import operator
-from collections.abc import Callable, Hashable
-from typing import Any, Protocol
+from collections.abc import Hashable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hal.device import commands, dlpack
 from hal.device.checks import as_item, as_shape, as_source, check_out
-from hal.device.context import Block, Context
-from hal.device.stream import Stream
+from hal.device.context import Block, Context, Span
+from hal.device.staging import check_not_captured, download, upload
 from hal.device.timeline import Timeline
 from hal.errors import ClosedError
 from hal.plugin import Kind
 from hal.tree.arrays import Array, DeviceArray, Shape
-from hal.tree.copying import copy_array
 
+if TYPE_CHECKING:
+    from hal.device.device import Device
+    from hal.device.stream import Stream
 
-class Owner(Protocol):
-    """What a tensor needs of its `Device`."""
-
-    _context: Context
-
-    def _timeline_of(self, stream: Stream | None) -> Timeline: ...
+#: A copy between devices passes through this much host memory at a time.
+_RELAY_BYTES = 16 << 20
 
 
 class Claim:
     """A tensor's hold on a block, which its slices share. An empty tensor has no block."""
 
-    __slots__ = ("block", "device", "freed", "kind")
+    __slots__ = ("block", "context", "device", "freed", "kind")
 
-    def __init__(self, device: Owner, kind: Kind, block: Block | None) -> None:
+    def __init__(self, device: "Device", kind: Kind, block: Block | None) -> None:
         self.device = device
+        self.context = device._context
         self.kind = kind
         self.block = block
         self.freed = False
@@ -40,13 +40,14 @@ class Claim:
 class Tensor(DeviceArray):
     """An array on a device, in C order. `Device.put`, `empty` and `zeros` make them."""
 
-    __slots__ = ("__weakref__", "_claim", "_dtype", "_offset", "_shape")
+    __slots__ = ("__weakref__", "_claim", "_dtype", "_nbytes", "_offset", "_shape")
 
     def __init__(self, claim: Claim, offset: int, dtype: np.dtype[Any], shape: Shape) -> None:
         self._claim = claim
         self._offset = offset
         self._dtype = dtype
         self._shape = shape
+        self._nbytes = dtype.itemsize * math.prod(shape)
 
     @property
     def shape(self) -> Shape:
@@ -58,52 +59,47 @@ class Tensor(DeviceArray):
 
     @property
     def nbytes(self) -> int:
-        return self._dtype.itemsize * math.prod(self._shape)
+        return self._nbytes
 
     @property
     def kind(self) -> Kind:
         return self._claim.kind
 
     @property
-    def device(self) -> Any:
-        """The `Device` that it is on."""
+    def device(self) -> "Device":
         return self._claim.device
 
     @property
     def freed(self) -> bool:
-        return self._claim.freed or self._claim.device._context.closed
+        return self._claim.freed or self._claim.context.closed
 
-    def write(self, array: Any, *, stream: Stream | None = None) -> None:
+    def write(self, array: Any, *, stream: "Stream | None" = None) -> None:
         """Copy in an array of the same shape, which may be changed as soon as this returns."""
         if isinstance(array, Tensor):
             self.copy_from(array, stream=stream)
             return
-        self._check_host_access("written")
-        source = as_source(array, self._shape, self._dtype)
-        self._upload(lambda target: copy_array(target, source), stream)
+        span, timeline = self._for_host("written", stream)
+        if not (
+            type(array) is np.ndarray and array.shape == self._shape and array.dtype == self._dtype
+        ):
+            array = as_source(array, self._shape, self._dtype)
+        if span is not None:
+            upload(self._claim.context, timeline, span, array)
 
-    def numpy(self, out: Array | None = None, *, stream: Stream | None = None) -> Array:
+    def numpy(self, out: Array | None = None, *, stream: "Stream | None" = None) -> Array:
         """Return a copy that the caller owns, or fill `out`."""
-        self._check_host_access("read")
+        span, timeline = self._for_host("read", stream)
         if out is None:
-            out = np.empty(self._shape, self._dtype)
+            out = target = np.empty(self._shape, self._dtype)
         else:
             check_out("out", out, self._shape, self._dtype)
-        device = self._claim.device
-        context, timeline = device._context, device._timeline_of(stream)
-        with context.lock:
-            if (block := self._block()) is None:
-                return out
-            offset = self._offset
-            if block.memory.view is None:
-                staging = context.allocate(self.nbytes, "host")
-                context.copy(timeline, block, staging, (offset, 0, self.nbytes))
-                block, offset = staging, 0
-        block.access(False, lambda: copy_array(np.asarray(out), self._over(block, offset)))
+            target = np.asarray(out)
+        if span is not None:
+            download(self._claim.context, timeline, span, target)
         return out
 
-    def copy_from(self, tensor: "Tensor", *, stream: Stream | None = None) -> None:
-        """Copy in a tensor of the same shape and dtype. The two may overlap."""
+    def copy_from(self, tensor: "Tensor", *, stream: "Stream | None" = None) -> None:
+        """Copy in a tensor of the same shape and dtype. It may overlap, or be on another device."""
         if not isinstance(tensor, Tensor):
             raise TypeError(f"copy_from takes a Tensor, not {type(tensor).__name__}. Use write().")
         if (tensor._dtype, tensor._shape) != (self._dtype, self._shape):
@@ -111,22 +107,24 @@ class Tensor(DeviceArray):
                 f"The source is {tensor._dtype} {tensor._shape}, but the target is "
                 f"{self._dtype} {self._shape}. They must be the same."
             )
-        device, nbytes = self._claim.device, self.nbytes
-        if tensor._claim.device is not device:
-            self.write(tensor.numpy(), stream=stream)
+        context, timeline = self._claim.context, self._claim.device._timeline_of(stream)
+        source, target = tensor._span(), self._span()
+        if source is None or target is None:
             return
-        context, timeline = device._context, device._timeline_of(stream)
-        with context.lock:
-            source, target, offset = tensor._block(), self._block(), tensor._offset
-            if source is None or target is None:
-                return
-            if source is target and abs(offset - self._offset) < nbytes:
-                spare = context.allocate(nbytes, "storage")
-                context.copy(timeline, source, spare, (offset, 0, nbytes))
-                source, offset = spare, 0
-            context.copy(timeline, source, target, (offset, self._offset, nbytes))
+        if tensor._claim.context is context:
+            commands.copy(context, timeline, source, target)
+            return
+        other, other_timeline = tensor._claim.context, tensor._claim.device._timeline_of(None)
+        check_not_captured(context, timeline)
+        check_not_captured(other, other_timeline)
+        relay = np.empty(min(self._nbytes, _RELAY_BYTES), np.uint8)
+        for done in range(0, self._nbytes, _RELAY_BYTES):
+            part = relay[: self._nbytes - done]
+            start, to = source[1] + done, target[1] + done
+            download(other, other_timeline, (source[0], start, start + part.size), part)
+            upload(context, timeline, (target[0], to, to + part.size), part)
 
-    def fill(self, value: Any, *, stream: Stream | None = None) -> None:
+    def fill(self, value: Any, *, stream: "Stream | None" = None) -> None:
         """Set every item to `value`."""
         self._fill(as_item(value, self._dtype), stream)
 
@@ -190,52 +188,85 @@ class Tensor(DeviceArray):
         raise TypeError("A tensor cannot be pickled or copied this way. Use its .numpy().")
 
     def __repr__(self) -> str:
-        where = f"{self.kind} memory of {self._claim.device._context.info.id}"
+        where = f"{self.kind} memory of {self._claim.context.info.id}"
         return f"<hal.Tensor {self._dtype} {self._shape}, {'freed' if self.freed else where}>"
 
+    def __dlpack__(
+        self,
+        *,
+        stream: Any = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        """Share the memory, once queued work is done with it. It then outlives `free` and `close`.
+
+        While the export lives, commands on this tensor finish before they return.
+        """
+        if stream not in (None, -1) or dl_device not in (None, dlpack.CPU):
+            raise BufferError("A tensor is exported only as CPU memory, with no stream.")
+        if copy and self.kind != "storage":
+            return dlpack.capsule_of(self.numpy(), max_version)
+        self.__dlpack_device__()
+        span, timeline = self._for_host("read", None)
+        if span is None:
+            return dlpack.capsule_of(self.numpy(), max_version)
+        array = dlpack.share(self._claim.context, timeline, span, self._dtype, self._shape)
+        return dlpack.capsule_of(array, max_version)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        self._check_live()
+        span = self._span()
+        if self.kind == "storage" or (span is not None and span[0].view is None):
+            raise BufferError(
+                f"DLPack cannot describe {self!r}, which the host cannot use in place. "
+                "Use a tensor of kind 'host', or copy this one."
+            )
+        return dlpack.CPU
+
     @classmethod
-    def _allocate(cls, device: Owner, dtype: np.dtype[Any], shape: Shape, kind: Kind) -> "Tensor":
-        context, nbytes = device._context, dtype.itemsize * math.prod(shape)
-        with context.lock:
-            context.check_open()
-            block = context.allocate(nbytes, kind) if nbytes else None
-        return cls(Claim(device, kind, block), 0, dtype, shape)
+    def _allocate(
+        cls, device: "Device", dtype: np.dtype[Any], shape: Shape, kind: Kind
+    ) -> "Tensor":
+        tensor = cls(Claim(device, kind, None), 0, dtype, shape)
+        if tensor._nbytes:
+            tensor._claim.block = device._context.allocate(tensor._nbytes, kind)
+        else:
+            device._context.check_open()
+        return tensor
 
-    def _upload(self, produce: Callable[[Array], None], stream: Stream | None) -> None:
-        """Have `produce` fill an array that is, or is then copied to, this tensor."""
-        device = self._claim.device
-        context, timeline = device._context, device._timeline_of(stream)
-        with context.lock:
-            if (block := self._block()) is None:
-                return
-            if block.memory.view is None:
-                staging = context.allocate(self.nbytes, "host")
-                produce(self._over(staging, 0))
-                context.copy(timeline, staging, block, (0, self._offset, self.nbytes))
-                return
-        block.access(True, lambda: produce(self._over(block, self._offset)))
-
-    def _fill(self, item: bytes, stream: Stream | None) -> None:
-        device = self._claim.device
-        context, timeline = device._context, device._timeline_of(stream)
-        with context.lock:
-            if (block := self._block()) is not None:
-                context.fill(timeline, block, self._offset, self.nbytes, item)
+    def _fill(self, item: bytes, stream: "Stream | None") -> None:
+        timeline = self._claim.device._timeline_of(stream)
+        if (span := self._span()) is not None:
+            commands.fill(self._claim.context, timeline, span, item)
 
     def _place(self) -> Hashable:
         return self._claim, self._offset, self._dtype, self._shape
 
-    def _over(self, block: Block, offset: int) -> Array:
-        return np.ndarray(self._shape, self._dtype, block.memory.view, offset)
+    def _span(self) -> Span | None:
+        """Its bytes, or None if it has none. Holding them keeps them from being freed."""
+        block = self._claim.block  # once, since `free` takes no lock
+        if block is None or not self._nbytes:
+            self._check_live()
+            return None
+        return block, self._offset, self._offset + self._nbytes
 
-    def _block(self) -> Block | None:
-        """The block, or None if this tensor has no bytes. Holding it keeps it from being freed."""
-        block = self._claim.block  # first, since `free` takes no lock
-        self._check_live()
-        return block if self.nbytes else None
+    def _span_on(self, context: Context) -> Span | None:
+        if self._claim.context is not context:
+            raise ValueError(f"{self!r} belongs to another open device. Copy it to this one.")
+        return self._span()
+
+    def _for_host(self, verb: str, stream: "Stream | None") -> tuple[Span | None, Timeline]:
+        claim = self._claim
+        timeline = claim.device._timeline_of(stream)
+        if claim.kind == "storage":
+            self._check_host_access(verb)
+        if timeline.captured is not None:
+            check_not_captured(claim.context, timeline)
+        return self._span(), timeline
 
     def _check_live(self, subject: str = "The tensor") -> None:
-        self._claim.device._context.check_open()
+        self._claim.context.check_open()
         if self._claim.freed:
             raise ClosedError(f"{subject}, {self._dtype} {self._shape}, has been freed.")
 

@@ -1,58 +1,154 @@
 """A backend's stream, with enough bookkeeping to add a barrier or a wait only where one is due."""
 
-import weakref
-from typing import Any
+from collections import deque
+from typing import Any, TypeAlias
 
+from hal.errors import DeviceLostError, KernelError
 from hal.plugin import HookSpecs
 
-#: A wait in a driver may block signals, so it is cut up for Ctrl-C to get in.
-SLICE_SECONDS = 0.02
+#: For each stream, the last of some of its commands. Never changed once made.
+Marks: TypeAlias = dict["Timeline", int]
+#: A backend's event, after the last command that it covers.
+Point: TypeAlias = tuple[int, Any]
+
+#: With an event forgotten, a wait uses a later one.
+_KEPT_POINTS = 64
+_KEPT_WAITERS = 16
 
 
 class Timeline:
-    """A backend's stream. Its commands are numbered from 1, and these counters refer to them."""
+    """A backend's stream. Its commands are numbered from 1, and these counters refer to them.
 
-    def __init__(self, hooks: HookSpecs) -> None:
-        self._hooks = hooks
-        self.handle = hooks.hal_stream()
+    All but `sync` is called under the device's lock.
+    """
+
+    def __init__(self, hooks: HookSpecs, handle: Any) -> None:
+        self.hooks = hooks
+        self.handle = handle
         self.queued = 0
+        self.finished = 0
+        #: Like `finished`, but it stops short of the first command that may have failed.
+        self.sound = 0
+        self.failure: BaseException | None = None
+        self._traceback: Any = None
+        #: The commands being captured, if they are.
+        self.captured: list[Any] | None = None
+        #: The commands of other streams that wait for one of this stream's events.
+        self.waiters: Marks = {}
+        #: The bytes staged since the last checkpoint, and that checkpoint.
+        self.staged = self.checkpoint = 0
         self._behind_barrier = 0
-        self._finished = 0
-        self._event: tuple[int, Any] = (-1, None)
-        self._waited_for: weakref.WeakKeyDictionary[Timeline, int] = weakref.WeakKeyDictionary()
+        self._points: deque[Point] = deque(maxlen=_KEPT_POINTS)
+        self._awaited: dict[Timeline, Point] = {}
+        #: (own command, other stream, its command, its point): if theirs fails, so does ours.
+        self._sources: deque[tuple[int, Timeline, int, Point]] = deque()
+        self._last_source: Marks = {}
 
-    def submit(self) -> None:
-        """Record an event now, so that it covers no later commands."""
-        self._event_for(self.queued)
+    def point_after(self, command: int) -> Point:
+        """Return the earliest event that covers `command`, recording one if there is none."""
+        points = self._points
+        if points and points[-1][0] >= command:
+            return next(point for point in points if point[0] >= command)
+        point = self.queued, self.hooks.hal_record(self.handle)
+        points.append(point)
+        return point
 
-    def _event_for(self, command: int) -> tuple[int, Any]:
-        """Return an event that covers `command`, and the last command that it covers."""
-        if self._event[0] < command:
-            self._event = self.queued, self._hooks.hal_record(self.handle)
-        return self._event
+    def barrier(self) -> None:
+        if self.queued > self._behind_barrier:
+            self.hooks.hal_barrier(self.handle)
+            self._behind_barrier = self.queued
 
-    def follow(self, other: "Timeline", command: int) -> None:
-        """Order this stream's later commands after a command of `other`, which may be itself."""
-        if command <= other._finished:
-            return
+    def follow(self, other: "Timeline", command: int, inherit: bool) -> None:
+        """Order later commands after one of `other`'s. With `inherit`, they fail if it does."""
         if other is self:
-            if command > self._behind_barrier:
-                self._hooks.hal_barrier(self.handle)
-                self._behind_barrier = self.queued
-        elif command > self._waited_for.get(other, 0):
-            covered, event = other._event_for(command)
-            self._hooks.hal_wait(self.handle, event)
-            self._waited_for[other] = covered
+            if command > self._behind_barrier and command > self.finished:
+                self.barrier()
+            return
+        point = self._awaited.get(other, (0, None))
+        if command > other.finished and command > point[0]:
+            point = other.point_after(command)
             self.queued += 1
+            other._add_waiter(self)
+            self.hooks.hal_wait(self.handle, point[1])
+            self._awaited[other] = point
+        if inherit and command > other.sound and command > self._last_source.get(other, 0):
+            self.queued += 1
+            self._sources.append((self.queued, other, command, point))
+            self._last_source[other] = command
 
-    def reached(self, command: int, timeout: float) -> bool:
-        if command > self._finished:
-            covered, event = self._event_for(command)
-            if not self._hooks.hal_sync(event, timeout):
-                return False
-            self._finished = covered
-        return True
+    def _add_waiter(self, waiter: "Timeline") -> None:
+        waiters = self.waiters
+        if len(waiters) > _KEPT_WAITERS:
+            waiters = {each: last for each, last in waiters.items() if last > each.finished}
+        self.waiters = waiters | {waiter: waiter.queued}
 
-    def finish(self, command: int) -> None:
-        while not self.reached(command, SLICE_SECONDS):
-            pass
+    def sync(self, point: Point, timeout: float) -> bool | KernelError | DeviceLostError:
+        """Wait for an event. Anything but False means that its work is over: `settle` it."""
+        try:
+            return self.hooks.hal_sync(point[1], timeout)
+        except (KernelError, DeviceLostError) as error:
+            return error
+
+    def reached(self, command: int) -> bool:
+        """Has the command finished? Does not block."""
+        if command > self.finished:
+            point = self.point_after(command)
+            if outcome := self.sync(point, 0):
+                self.settle(point[0], outcome)
+        return command <= self.finished
+
+    def settle(self, covered: int, outcome: bool | BaseException) -> None:
+        """Note that the commands up to `covered` are over, and what they waited for too."""
+        if outcome is True and not self._sources:
+            self._advance(covered)
+            return
+        # No recursion: a chain of waits may run through thousands of streams.
+        stack = [(self, covered, outcome)]
+        while stack:
+            timeline, covered, outcome = stack[-1]
+            if (earlier := timeline._unsettled(covered, outcome)) is None:
+                stack.pop()
+                timeline._advance(covered)
+            else:
+                other, point = earlier
+                stack.append((other, point[0], other.sync(point, 0) or True))
+
+    def _unsettled(
+        self, covered: int, outcome: bool | BaseException
+    ) -> "tuple[Timeline, Point] | None":
+        """Take on the failures up to `covered`, or return an event that must be asked first."""
+        if isinstance(outcome, BaseException) and covered > self.finished:
+            if self._points and self._points[0][0] < covered:  # it may be from before the failure
+                return self, self._points[0]
+            self.fail(self.finished + 1, outcome)
+        sources = self._sources
+        while sources and sources[0][0] <= covered:
+            own, other, command, point = sources[0]
+            if command > other.finished:
+                return other, point
+            if other.failure is not None and command > other.sound:
+                self.fail(own, other.failure)
+            sources.popleft()
+        return None
+
+    def _advance(self, covered: int) -> None:
+        if covered > self.finished:
+            if self.failure is None:
+                self.sound = covered
+            self.finished = covered
+        points = self._points
+        while points and points[0][0] <= covered:
+            points.popleft()
+        if covered == self.queued and (self._awaited or self._last_source):
+            self._awaited, self._last_source = {}, {}
+
+    def fail(self, command: int, error: BaseException) -> None:
+        """Note that a command failed. Those before it have finished."""
+        if self.failure is None:
+            self.failure, self._traceback = error, error.__traceback__
+            self.sound = command - 1
+
+    def check(self, command: int) -> None:
+        """Raise the stream's failure, if it came no later than this finished command."""
+        if self.failure is not None and command > self.sound:
+            raise self.failure.with_traceback(self._traceback)

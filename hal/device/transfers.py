@@ -1,24 +1,28 @@
 """Whole trees, to and from a device."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hal.device.checks import check_out, device_dtype
+from hal.device.staging import upload_with
 from hal.device.stream import Stream
-from hal.device.tensor import Claim, Owner, Tensor
+from hal.device.tensor import Claim, Tensor
 from hal.tree.copying import copy_array, copy_of
 from hal.tree.flatten import Flat
 from hal.tree.layout import ALIGNMENT, Layout
 from hal.tree.nodes import first_difference
 from hal.tree.outline import Outline
 
+if TYPE_CHECKING:
+    from hal.device.device import Device
+
 #: Small leaves share allocations, of a size that does little harm if one leaf keeps it alive.
 _SMALL_BYTES = 64 << 10
 _PACK_BYTES = 1 << 20
 
 
-def put(device: Owner, tree: Any, stream: Stream | None) -> Any:
+def put(device: "Device", tree: Any, stream: Stream | None) -> Any:
     flat = Flat(tree, "tree")
     flat.check_dtypes()
     dtypes = {dtype: device_dtype(dtype) for dtype in {leaf.dtype for leaf in flat.arrays}}
@@ -43,17 +47,19 @@ def put(device: Owner, tree: Any, stream: Stream | None) -> Any:
 
 
 def _put_packed(
-    device: Owner, arrays: list[Any], dtypes: dict[Any, Any], stream: Stream | None
+    device: "Device", arrays: list[Any], dtypes: dict[Any, Any], stream: Stream | None
 ) -> list[Tensor]:
     specs = [(dtypes[array.dtype], array.shape) for array in arrays]
     layout = Layout.of(specs)
     pack = Tensor._allocate(device, np.dtype(np.uint8), (layout.nbytes,), "device")
 
-    def fill(buffer: Any) -> None:
-        for view, array in zip(layout.views(buffer), arrays):
+    def fill(memory: Any, offset: int) -> None:
+        for view, array in zip(layout.views(memory[offset:]), arrays):
             view[...] = array
 
-    pack._upload(fill, stream)
+    span, timeline = pack._for_host("written", stream)
+    if span is not None:
+        upload_with(device._context, timeline, span, fill)
     block = pack._claim.block
     return [
         Tensor(Claim(device, "device", block), offset, *spec)
@@ -61,7 +67,7 @@ def _put_packed(
     ]
 
 
-def get(device: Owner, tree: Any, out: Any, stream: Stream | None) -> Any:
+def get(device: "Device", tree: Any, out: Any, stream: Stream | None) -> Any:
     flat = Flat(tree, "tree")
     flat.check_dtypes()
     flat.check_readable()

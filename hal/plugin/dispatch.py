@@ -11,9 +11,10 @@ import pluggy
 
 from hal.errors import BackendUnavailableError
 from hal.plugin.handles import Backend
-from hal.plugin.specs import HOOK_SETS, HookSpecs
+from hal.plugin.specs import HOOK_SETS, OPTIONAL_HOOKS, HookSpecs
 
 _NAMES = tuple(name for name in vars(HookSpecs) if name.startswith("hal_"))
+_OPTIONAL = frozenset(f"hal_{name}" for name in OPTIONAL_HOOKS)
 _lock = threading.RLock()
 _wrappers: list[object] = []
 _live: "weakref.WeakSet[Hooks]" = weakref.WeakSet()
@@ -38,10 +39,17 @@ class Hooks(HookSpecs):
             raise _faulty(backend, str(error)) from error
         missing = [name for name in _NAMES if not self._caller(name).get_hookimpls()]
         _check_complete(backend, missing)
-        if missing:
+        #: The backend whose memory and streams these are.
+        self.owner = backend
+        if gaps := [name for name in missing if "hal_alloc" in missing or name not in _OPTIONAL]:
+            fallback = host()
+            if "hal_alloc" in gaps:
+                self.owner = fallback
             # Register only the gaps: under `firstresult`, a hook that returns None would go on
             # to run in the host backend as well.
-            self._manager.register(_part_of(host(), missing))
+            self._manager.register(_part_of(fallback, [n for n in gaps if hasattr(fallback, n)]))
+        #: The hooks that may be called: all but the optional ones that the backend lacks.
+        self.present = frozenset(name for name in _NAMES if self._caller(name).get_hookimpls())
         with _lock:
             for wrapper in _wrappers:
                 self._manager.register(wrapper)
@@ -53,7 +61,7 @@ class Hooks(HookSpecs):
         return caller
 
     def _bind(self) -> None:
-        for name in _NAMES:
+        for name in self.present:
             setattr(self, name, _fastest_route(self._caller(name)))
 
 
@@ -113,7 +121,13 @@ def _fastest_route(caller: pluggy.HookCaller) -> Callable[..., Any]:
 
 
 def _check_complete(backend: Backend, missing: list[str]) -> None:
-    required = _NAMES if backend.is_host else ("hal_devices",)
+    required = ["hal_devices"]
+    if backend.is_host:
+        required = [name for name in _NAMES if name not in _OPTIONAL] + ["hal_export"]
+    elif not _OPTIONAL.issubset(missing):
+        required.append("hal_alloc")
+    if backend.kernel_forms:
+        required.append("hal_kernel")
     if absent := [name for name in required if name in missing]:
         raise _faulty(backend, f"it lacks {', '.join(absent)}")
     for hook_set in HOOK_SETS:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, Literal, NamedTuple, TypeAlias
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,6 +13,8 @@ Bytes: TypeAlias = "np.ndarray[tuple[int, ...], np.dtype[np.uint8]]"
 Kind: TypeAlias = Literal["device", "host", "storage"]
 #: One stretch of a copy: (source offset, target offset, size), in bytes.
 Region: TypeAlias = tuple[int, int, int]
+#: A tensor in a launch: (memory, offset, size in bytes, dtype, shape, whether it is written).
+Binding: TypeAlias = "tuple[Memory, int, int, np.dtype[Any], tuple[int, ...], bool]"
 
 
 class Backend:
@@ -28,6 +30,8 @@ class Backend:
     priority: ClassVar[int] = 0
     #: The host backend serves bundles, workers, and each hook that another backend leaves out.
     is_host: ClassVar[bool] = False
+    #: The arguments of `Device.kernel` that it can run, best first. "spirv" implies "glsl".
+    kernel_forms: ClassVar[tuple[str, ...]] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +54,17 @@ class DeviceInfo:
         return f"{self.backend}:{self.index}"
 
 
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """What an open device asks of a launch. The core keeps to it."""
+
+    #: A binding's offset is a multiple of this power of two, which is at most 256.
+    alignment: int = 1
+    max_binding_bytes: int = 1 << 63
+    #: The most workgroups along each axis, for a kernel whose workgroup size is known.
+    max_workgroups: tuple[int, int, int] = (1 << 63,) * 3
+
+
 @dataclass(frozen=True)
 class BundleInfo:
     """A live bundle. `nbytes` is the shared memory that it takes, metadata included."""
@@ -60,6 +75,9 @@ class BundleInfo:
 
 class Memory:
     """One allocation. A backend subclasses this to add its own handles."""
+
+    #: If False, the core brackets each use of `view` with `hal_flush` or `hal_invalidate`.
+    coherent = True
 
     def __init__(self, nbytes: int, view: "Bytes | None" = None) -> None:
         self.nbytes = nbytes

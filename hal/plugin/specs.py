@@ -1,21 +1,24 @@
 # mypy: disable-error-code="empty-body"
 """The hook specs: the contract between the core and a backend."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pluggy
 
 from hal.plugin.handles import (
+    Binding,
     BundleInfo,
     Bytes,
     Descriptor,
     DeviceInfo,
     Export,
     Kind,
+    Limits,
     Memory,
     Region,
 )
+from hal.plugin.programs import Program
 
 API_VERSION = 1
 
@@ -25,9 +28,18 @@ _hookspec = pluggy.HookspecMarker("hal")(firstresult=True)
 #: The hooks of a set take each other's handles, so a backend implements all of a set or none.
 HOOK_SETS = (
     ("alloc", "free", "copy", "fill", "barrier", "stream", "drop", "record", "wait", "sync"),
+    ("kernel", "launch"),
+    ("capture", "replay"),
+    ("flush", "invalidate"),
     ("export", "import"),
     ("listen", "accept", "connect", "send", "recv", "hang_up"),
     ("create", "write", "commit", "release", "attach", "unlink", "list", "collect"),
+)
+#: These take the handles of `hal_alloc` and `hal_stream`, so they come from the backend that has
+#: those, or from none: the core does without them.
+OPTIONAL_HOOKS = (
+    *("kernel", "launch", "capture", "replay"),
+    *("flush", "invalidate", "register", "export", "import"),
 )
 
 
@@ -35,8 +47,8 @@ class HookSpecs:
     """Every hook, with its contract.
 
     The core checks arguments first: ranges are in bounds, sizes are positive, handles are live.
-    It calls one device's hooks from any thread, but one at a time. The hooks of the host backend
-    that serve workers and bundles are called concurrently.
+    It calls one device's hooks from any thread, but one at a time, except for `hal_sync`. The hooks
+    of the host backend that serve workers and bundles are called concurrently.
 
     A failure raises an error from `hal.errors` and leaves nothing behind. Handles are any object
     but None. A timeout is in seconds, and may be 0 or infinite.
@@ -52,12 +64,12 @@ class HookSpecs:
         """
 
     @_hookspec
-    def hal_open(self, info: DeviceInfo) -> None:
-        """Tie this instance to one of the devices that `hal_devices` listed."""
+    def hal_open(self, info: DeviceInfo) -> Limits | None:
+        """Tie this instance to a device that `hal_devices` listed. Return its limits, if any."""
 
     @_hookspec
     def hal_close(self) -> None:
-        """Let go of the device. Its memory has been freed and its streams dropped."""
+        """Let go of the device. Its memory has been freed, and all else dropped."""
 
     # Memory
 
@@ -66,14 +78,33 @@ class HookSpecs:
         """Allocate `nbytes`, aligned to 64 or better, with undefined contents.
 
         "host" memory must have a `view`. The host uses a view only while no queued work conflicts
-        with it, and expects it to be coherent. Raises OutOfMemoryError.
+        with it. The core asks for large pieces and pools them. Raises OutOfMemoryError.
         """
 
     @_hookspec
     def hal_free(self, memory: Memory) -> None:
-        """Free allocated or imported memory. No queued work touches it any more.
+        """Free allocated, registered or imported memory. No queued work touches it any more.
 
         The host backend must keep it mapped for as long as an array made from its view lives.
+        """
+
+    @_hookspec
+    def hal_flush(self, memory: Memory, offset: int, nbytes: int) -> None:
+        """Show the device what the host wrote to memory that is not `coherent`.
+
+        The offset is a multiple of 256, and the size may be rounded up to one.
+        """
+
+    @_hookspec
+    def hal_invalidate(self, memory: Memory, offset: int, nbytes: int) -> None:
+        """Show the host what finished work wrote there. The range is as for `hal_flush`."""
+
+    @_hookspec
+    def hal_register(self, array: Bytes) -> Memory | None:
+        """Let copies read shared host memory where it lies, or return None if they cannot.
+
+        `array` starts on a page boundary, and is mapped to the end of its last page. It may be
+        read-only. The core keeps it alive until `hal_free`.
         """
 
     # Copy
@@ -85,8 +116,11 @@ class HookSpecs:
         """Queue a copy of each region. They have any byte offset and size, and do not overlap."""
 
     @_hookspec
-    def hal_fill(self, stream: Any, target: Memory, offset: int, nbytes: int, item: bytes) -> None:
-        """Queue a fill with `item` repeated. `nbytes` is a multiple of its length."""
+    def hal_fill(self, stream: Any, target: Memory, offset: int, nbytes: int, word: int) -> None:
+        """Queue a fill with a 32-bit `word`. The offset and size are multiples of 4.
+
+        The core makes every other fill out of copies.
+        """
 
     # Barrier
 
@@ -104,8 +138,8 @@ class HookSpecs:
         """Return a new stream."""
 
     @_hookspec
-    def hal_drop(self, stream: Any) -> None:
-        """Destroy a stream whose work has finished. Its events are not used again."""
+    def hal_drop(self, handle: Any) -> None:
+        """Destroy a stream, a kernel or a recording. No queued work uses it, or its events."""
 
     @_hookspec
     def hal_record(self, stream: Any) -> Any:
@@ -123,8 +157,47 @@ class HookSpecs:
     def hal_sync(self, event: Any, timeout: float) -> bool:
         """Wait for `event`, and say whether it completed. If so, the host sees what it covers.
 
-        The core waits in short slices, so a wait that blocks signals is fine.
+        Several threads may wait at once, while another calls other hooks. The core waits in short
+        slices, so a wait that blocks signals is fine. Raises KernelError if the event completed
+        and covers a kernel that failed, or DeviceLostError.
         """
+
+    # Kernels
+
+    @_hookspec
+    def hal_kernel(self, program: Program) -> Any:
+        """Return a kernel. `program.form` is one of the backend's `kernel_forms`.
+
+        Raises ValueError if it does not compile, or asks for more than the device has.
+        """
+
+    @_hookspec
+    def hal_launch(
+        self,
+        stream: Any,
+        kernel: Any,
+        size: tuple[int, int, int],
+        bindings: Sequence[Binding],
+        scalars: Sequence[Any],
+    ) -> None:
+        """Queue a run of at least `size` invocations along each axis.
+
+        For SPIR-V, `bindings` and `scalars` match the program's interface. For other forms, the
+        tensors that are read come first. An empty tensor has a size of 0, and one byte to point at.
+        """
+
+    # Replay. Without these, the core queues a capture's commands again, one by one.
+
+    @_hookspec
+    def hal_capture(self, record: Callable[[Any], None]) -> Any:
+        """Call `record` with a stream that runs nothing, and return a recording of its commands.
+
+        They are copies, fills, launches and barriers.
+        """
+
+    @_hookspec
+    def hal_replay(self, stream: Any, recording: Any) -> None:
+        """Queue a recording as one command. It may be queued again before it has run."""
 
     # IPC messaging: memory
 

@@ -16,10 +16,10 @@ _PIECES_PER_THREAD = 4
 
 
 def copy_array(target: Array, source: Array) -> None:
-    """Copy between arrays of one shape and dtype that do not overlap."""
+    """Copy between arrays of one shape and dtype."""
     nbytes = source.nbytes
     threads = 1
-    if nbytes >= PARALLEL_BYTES:
+    if nbytes >= PARALLEL_BYTES and not np.may_share_memory(target, source):
         threads = min(len(os.sched_getaffinity(0)), _MAX_THREADS, 2 * nbytes // PARALLEL_BYTES)
     if threads == 1:
         target[...] = source

@@ -1,10 +1,7 @@
-"""Comparing trees exactly, and classes to put in them."""
+"""Classes to put in trees."""
 
 import collections
 import dataclasses
-import struct
-
-import numpy as np
 
 Point = collections.namedtuple("Point", "x y")
 
@@ -13,28 +10,3 @@ Point = collections.namedtuple("Point", "x y")
 class Layer:
     weight: object
     name: str = "layer"
-
-
-def assert_same(found, expected):
-    """The same types, order, dtypes, shapes and bits."""
-    assert type(found) is type(expected)
-    if isinstance(expected, np.ndarray | np.generic):
-        assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
-        if expected.dtype.names:  # the bytes between fields mean nothing
-            for name in expected.dtype.names:
-                assert_same(found[name], expected[name])
-        else:
-            assert found.tobytes() == expected.tobytes()
-    elif isinstance(expected, dict):
-        assert_same(list(found.items()), list(expected.items()))
-    elif isinstance(expected, list | tuple):
-        assert len(found) == len(expected)
-        for pair in zip(found, expected):
-            assert_same(*pair)
-    elif dataclasses.is_dataclass(expected):
-        for field in dataclasses.fields(expected):
-            assert_same(getattr(found, field.name), getattr(expected, field.name))
-    elif isinstance(expected, float):
-        assert struct.pack("d", found) == struct.pack("d", expected)
-    else:
-        assert found == expected

@@ -10,3 +10,4 @@ from plughal_shm.store import StoreHooks
 class ShmBackend(DeviceHooks, ExchangeHooks, ChannelHooks, StoreHooks, Backend):
     api_version = 1
     is_host = True
+    kernel_forms = ("python",)

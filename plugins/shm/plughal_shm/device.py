@@ -1,20 +1,27 @@
-"""The CPU as a device. Commands run as they are queued, so there is never anything to wait for."""
+"""The CPU as a device. A stream runs its commands in order, so it needs no barriers."""
 
+import functools
+import math
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from hal.plugin import Bytes, DeviceInfo, Kind, Memory, Region, hookimpl
+from hal.plugin import Binding, Bytes, DeviceInfo, Kind, Memory, Program, Region, hookimpl
 from plughal_shm import system
 from plughal_shm.exchange import allocate_shared
 from plughal_shm.headroom import check_headroom
+from plughal_shm.streams import Recording, Stream
 
 _ALIGNMENT = 64
 _HUGE_PAGE = 2 << 20
 _MADV_HUGEPAGE = 14
-_COMPLETE = object()
+#: A smaller copy or fill on an idle stream runs in the caller's thread.
+_BRIEF_BYTES = 1 << 20
+
+_Event: TypeAlias = tuple[Stream, int]
 
 
 class DeviceHooks:
@@ -52,43 +59,85 @@ class DeviceHooks:
         memory.view = None
 
     @hookimpl
+    def hal_register(self, array: Bytes) -> Memory:
+        return Memory(array.nbytes, array)
+
+    @hookimpl
     def hal_copy(
-        self, stream: object, source: Memory, target: Memory, regions: Sequence[Region]
+        self, stream: Stream, source: Memory, target: Memory, regions: Sequence[Region]
     ) -> None:
-        for source_offset, target_offset, nbytes in regions:
-            _span(target, target_offset, nbytes)[...] = _span(source, source_offset, nbytes)
+        def copy() -> None:
+            for start, to, nbytes in regions:
+                _span(target, to, nbytes)[...] = _span(source, start, nbytes)
+
+        stream.run(copy, sum(region[2] for region in regions) < _BRIEF_BYTES)
 
     @hookimpl
-    def hal_fill(
-        self, stream: object, target: Memory, offset: int, nbytes: int, item: bytes
-    ) -> None:
-        size = len(item)
-        dtype = np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
-        _span(target, offset, nbytes).view(dtype)[...] = np.frombuffer(item, dtype)
+    def hal_fill(self, stream: Stream, target: Memory, offset: int, nbytes: int, word: int) -> None:
+        words = _span(target, offset, nbytes).view(np.uint32)
+        stream.run(functools.partial(words.fill, word), nbytes < _BRIEF_BYTES)
 
     @hookimpl
-    def hal_barrier(self, stream: object) -> None:
+    def hal_barrier(self, stream: Stream) -> None:
         pass
 
     @hookimpl
-    def hal_stream(self) -> object:
-        return object()
+    def hal_stream(self) -> Stream:
+        return Stream()
 
     @hookimpl
-    def hal_drop(self, stream: object) -> None:
-        pass
+    def hal_drop(self, handle: object) -> None:
+        if isinstance(handle, Stream):
+            handle.drop()
 
     @hookimpl
-    def hal_record(self, stream: object) -> object:
-        return _COMPLETE
+    def hal_record(self, stream: Stream) -> _Event:
+        return stream, stream.queued
 
     @hookimpl
-    def hal_wait(self, stream: object, event: object) -> None:
-        pass
+    def hal_wait(self, stream: Stream, event: _Event) -> None:
+        other, command = event
+        if not other.wait(command, 0):
+            stream.run(functools.partial(other.wait, command, None), is_brief=False)
 
     @hookimpl
-    def hal_sync(self, event: object, timeout: float) -> bool:
+    def hal_sync(self, event: _Event, timeout: float) -> bool:
+        stream, command = event
+        if not stream.wait(command, None if timeout == math.inf else timeout):
+            return False
+        stream.check(command)
         return True
+
+    @hookimpl
+    def hal_kernel(self, program: Program) -> Any:
+        return program.code
+
+    @hookimpl
+    def hal_launch(
+        self,
+        stream: Stream,
+        kernel: Callable[..., object],
+        size: tuple[int, int, int],
+        bindings: Sequence[Binding],
+        scalars: Sequence[Any],
+    ) -> None:
+        arrays = []
+        for memory, offset, _, dtype, shape, written in bindings:
+            arrays.append(array := np.ndarray(shape, dtype, memory.view, offset))
+            if not written:
+                array.flags.writeable = False
+        # However small its tensors are, there is no telling how long a function takes.
+        work = functools.partial(kernel, *arrays, *scalars)
+        stream.run(work, is_brief=False, is_repeatable=False)
+
+    @hookimpl
+    def hal_capture(self, record: Callable[[Recording], None]) -> Recording:
+        record(recording := Recording())
+        return recording
+
+    @hookimpl
+    def hal_replay(self, stream: Stream, recording: Recording) -> None:
+        stream.run(recording, is_brief=False, is_repeatable=False)
 
 
 def _span(memory: Memory, offset: int, nbytes: int) -> Bytes:

@@ -1,0 +1,139 @@
+"""Cutting a backend's allocations into pieces: best fit, joining neighbours as they come free.
+
+Each step takes a gap off the books before it adds another, so Ctrl-C may leak a piece, but cannot
+make two owners share one.
+"""
+
+import itertools
+from bisect import bisect_left, insort
+from typing import TypeAlias, get_args
+
+from hal.errors import OutOfMemoryError
+from hal.plugin import HookSpecs, Kind, Memory
+
+#: No device asks for a coarser alignment of a binding, or of a flush.
+GRAIN = 256
+_MIN_CHUNK, _MAX_CHUNK = 2 << 20, 64 << 20
+_serials = itertools.count()
+
+
+class Chunk:
+    """One allocation of the backend's."""
+
+    __slots__ = ("gap_from", "gap_until", "kind", "memory", "nbytes", "serial")
+
+    def __init__(self, memory: Memory, kind: Kind, nbytes: int) -> None:
+        self.memory = memory
+        self.kind = kind
+        self.nbytes = nbytes
+        self.serial = next(_serials)
+        #: Each gap's size, by where it starts and by where it stops.
+        self.gap_from: dict[int, int] = {}
+        self.gap_until: dict[int, int] = {}
+
+
+#: A chunk, an offset and a size.
+Piece: TypeAlias = tuple[Chunk, int, int]
+
+
+class Allocator:
+    """Called under the device's lock."""
+
+    def __init__(self, hooks: HookSpecs) -> None:
+        self._hooks = hooks
+        self.chunks: set[Chunk] = set()
+        self.in_use = self.peak = self.reserved = 0
+        self.limit: int | None = None
+        self.cache_limit = 128 << 20
+        #: The gaps of each kind of memory, in order: (size, chunk's serial, offset, chunk).
+        self._gaps: dict[Kind, list[tuple[int, int, int, Chunk]]] = {k: [] for k in get_args(Kind)}
+        #: The chunks that are wholly free, oldest first.
+        self._idle: dict[Chunk, None] = {}
+        self._idle_bytes = 0
+
+    def take(self, size: int, kind: Kind) -> Piece | None:
+        """Return a piece of a chunk that is already held, if one has room."""
+        gaps = self._gaps[kind]
+        for index in range(bisect_left(gaps, (size,)), len(gaps)):
+            room, _, offset, chunk = gaps[index]
+            if room == chunk.nbytes:
+                if room > _MIN_CHUNK and room > max(size + size // 4, self._chunk_size()):
+                    continue  # a small piece would keep it from being given back
+                self._idle_bytes -= room
+                del self._idle[chunk]
+            del chunk.gap_from[offset], chunk.gap_until[offset + room], gaps[index]
+            return self._cut(chunk, offset, size, room)
+        return None
+
+    def grow(self, size: int, kind: Kind, exact: bool) -> Piece:
+        """Return a piece of a new chunk, which has room for more unless `exact`."""
+        shared = self._chunk_size()
+        nbytes = size if exact or size > shared // 2 else shared
+        if self.limit is not None and self.reserved + nbytes > self.limit:
+            raise OutOfMemoryError(
+                f"{size:,} bytes do not fit under the pool's limit of {self.limit:,}. "
+                "Free some tensors, or raise `device.pool.limit`."
+            )
+        chunk = Chunk(self._hooks.hal_alloc(nbytes, kind, False), kind, nbytes)
+        self.chunks.add(chunk)
+        self.reserved += nbytes
+        return self._cut(chunk, 0, size, nbytes)
+
+    def give(self, piece: Piece) -> None:
+        chunk, offset, size = piece
+        self.in_use -= size
+        if after := chunk.gap_from.get(offset + size):
+            self._remove_gap(chunk, offset + size, after)
+            size += after
+        if before := chunk.gap_until.get(offset):
+            offset -= before
+            self._remove_gap(chunk, offset, before)
+            size += before
+        if size < chunk.nbytes:
+            self._add_gap(chunk, offset, size)
+        elif size > self.cache_limit:
+            self.release(chunk)
+        else:
+            self._idle[chunk] = None
+            self._idle_bytes += size
+            self._add_gap(chunk, 0, size)
+            if self._idle_bytes > self.cache_limit:
+                self.shrink(self.cache_limit)
+
+    def shrink(self, keep: int) -> None:
+        """Give idle chunks back to the backend, oldest first, until at most `keep` bytes idle."""
+        for chunk in list(self._idle):
+            if self._idle_bytes <= keep:
+                return
+            self._remove_gap(chunk, 0, chunk.nbytes)
+            self._idle_bytes -= chunk.nbytes
+            del self._idle[chunk]
+            self.release(chunk)
+
+    def release(self, chunk: Chunk) -> None:
+        self.chunks.remove(chunk)
+        self.reserved -= chunk.nbytes
+        self._hooks.hal_free(chunk.memory)
+
+    def _chunk_size(self) -> int:
+        # Chunks grow with the pool, since a driver may allow only 4,096 allocations.
+        return min(max(1 << (self.reserved // 16).bit_length(), _MIN_CHUNK), _MAX_CHUNK)
+
+    def _cut(self, chunk: Chunk, offset: int, size: int, room: int) -> Piece:
+        if room > size:
+            self._add_gap(chunk, offset + size, room - size)
+        self.in_use += size
+        if self.in_use > self.peak:
+            self.peak = self.in_use
+        return chunk, offset, size
+
+    def _add_gap(self, chunk: Chunk, offset: int, size: int) -> None:
+        chunk.gap_from[offset] = chunk.gap_until[offset + size] = size
+        insort(self._gaps[chunk.kind], (size, chunk.serial, offset, chunk))
+
+    def _remove_gap(self, chunk: Chunk, offset: int, size: int) -> None:
+        gaps, key = self._gaps[chunk.kind], (size, chunk.serial, offset)
+        index = bisect_left(gaps, key)
+        if index < len(gaps) and gaps[index][:3] == key:  # unless Ctrl-C kept it off the list
+            del gaps[index]
+        del chunk.gap_from[offset], chunk.gap_until[offset + size]

@@ -1,0 +1,137 @@
+"""Recording a run of commands once, to replay it with one call."""
+
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+from hal.device.commands import Command, issue, submit
+from hal.device.context import Block, Context, Handle, Span
+from hal.device.history import History
+from hal.device.timeline import Timeline
+from hal.errors import ClosedError
+
+if TYPE_CHECKING:
+    from hal.device.stream import Stream
+
+
+class _Recording:
+    """A backend's recording, with the commands that keep its tensors and kernels alive."""
+
+    def __init__(self, context: Context, handle: Handle, commands: list[Command]) -> None:
+        self._context, self._handle, self._commands = context, handle, commands
+
+    def __del__(self) -> None:
+        self._context.retire(self._handle)
+
+
+class _Plan(NamedTuple):
+    commands: list[Command]
+    #: All of them as one command, if the backend can replay.
+    whole: Command | None
+
+
+class Capture:
+    """Commands that were queued in a `with stream.capture()` block, and did not run.
+
+    It keeps their tensors and kernels alive, even past `free`. A replay sees what the tensors hold
+    at the time, and the sizes and scalars as they were captured.
+    """
+
+    def __init__(self, stream: "Stream") -> None:
+        self._stream = stream
+        self._outer: Timeline | None = None
+        self._plan: _Plan | None = None
+        self._state = "new"
+
+    def __enter__(self) -> Self:
+        context, timeline = self._stream._context, self._stream._timeline
+        with context.lock:
+            context.check_open()
+            if self._state != "new":
+                raise RuntimeError("A capture is made once. Call stream.capture() for another.")
+            if timeline.captured is not None:
+                raise RuntimeError("The stream is being captured already. Use another stream.")
+            if context.caller.callback_timeline is timeline:
+                raise RuntimeError("A callback cannot capture its own stream. Use another stream.")
+            self._state, timeline.captured = "open", []
+        self._outer, context.caller.timeline = context.caller.timeline, timeline
+        return self
+
+    def __exit__(self, error_type: object, *details: object) -> None:
+        context, timeline = self._stream._context, self._stream._timeline
+        context.caller.timeline = self._outer
+        with context.lock:
+            commands, timeline.captured = timeline.captured or [], None
+            self._state = "failed"
+            if error_type is None:
+                context.check_open()
+                native = commands and "hal_capture" in context.hooks.present
+                self._plan = _Plan(commands, _record(context, commands) if native else None)
+                self._state = "ready"
+
+    def replay(self, stream: "Stream | None" = None) -> None:
+        """Queue the commands on `stream`, or else on the one that they were captured from."""
+        own, plan = self._stream, self._plan
+        context = own._context
+        if stream is not None:
+            timeline = own._device._timeline_of(stream)
+        else:
+            timeline = context.caller.timeline or own._timeline
+        if plan is None:
+            if self._state == "freed":
+                raise ClosedError("The capture has been freed.")
+            raise RuntimeError("A capture can be replayed once its `with` block has ended well.")
+        if plan.whole is not None and timeline.captured is None:
+            submit(context, timeline, plan.whole)
+            return
+        context.check_open()
+        for command in plan.commands:
+            submit(context, timeline, command)
+
+    def free(self) -> None:
+        """Let go of its tensors and kernels. Replays that are already queued are not affected."""
+        if self._state == "ready":
+            self._state, self._plan = "freed", None
+
+    def __repr__(self) -> str:
+        state = self._state if self._plan is None else f"{len(self._plan.commands)} commands"
+        return f"<hal.Capture on {self._stream._context.info.id}, {state}>"
+
+
+def _record(context: Context, commands: list[Command]) -> Command:
+    """Have the backend record the commands, and return one command that stands for them all."""
+    pasts: dict[Block, History] = {}
+    inputs: list[Span] = []
+
+    def past_of(block: Block) -> History:
+        return pasts.get(block) or pasts.setdefault(block, History(block.nbytes))
+
+    def record(handle: Any) -> None:
+        # The barriers inside a recording depend on nothing outside it.
+        timeline = Timeline(context.hooks, handle)
+        for reads, writes, hook, arguments, _ in commands:
+            for block, start, stop in reads:
+                inputs.extend((block, *part) for part in past_of(block).unwritten(start, stop))
+            own_reads, own_writes = (
+                [(past_of(block), start, stop) for block, start, stop in spans]
+                for spans in (reads, writes)
+            )
+            issue(timeline, own_reads, own_writes, hook, arguments)
+
+    recording = context.hooks.hal_capture(record)
+    keeper = _Recording(context, context.own(recording), commands)
+    outputs = [span for command in commands for span in command[1]]
+    return _joined(inputs), _joined(outputs), "hal_replay", (recording,), keeper
+
+
+def _joined(spans: list[Span]) -> list[Span]:
+    ranges: defaultdict[Block, list[tuple[int, int]]] = defaultdict(list)
+    for block, start, stop in spans:
+        ranges[block].append((start, stop))
+    joined: list[Span] = []
+    for block, parts in ranges.items():
+        for start, stop in sorted(parts):
+            if joined and joined[-1][0] is block and start <= joined[-1][2]:
+                joined[-1] = block, joined[-1][1], max(stop, joined[-1][2])
+            else:
+                joined.append((block, start, stop))
+    return joined

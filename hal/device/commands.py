@@ -1,0 +1,201 @@
+"""Queueing a command after all that it conflicts with, and the copies and fills made that way."""
+
+import math
+import sys
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from hal.device.backlog import Entry
+from hal.device.context import Block, Context, Span
+from hal.device.history import History
+from hal.device.timeline import Timeline
+from hal.errors import DeviceLostError
+
+_Spans: TypeAlias = Sequence[tuple[History, int, int]]
+#: What it reads and writes; its hook, or None for a barrier; the hook's arguments after the
+#: stream; and whatever else must live until it has been handed to the backend.
+Command: TypeAlias = tuple[Sequence[Span], Sequence[Span], str | None, tuple[Any, ...], object]
+
+#: A pattern is sent from the host in a run of about this size, which the device then multiplies.
+_SEED_BYTES = 16 << 10
+_MULTIPLIER = 64
+#: The host copies up to this much while holding the device's lock.
+BRIEF_BYTES = 1 << 20
+_ENDIAN = sys.byteorder
+
+
+def submit(context: Context, timeline: Timeline, command: Command) -> None:
+    """Queue a command, hold it back for a callback, or capture it."""
+    reads, writes = command[:2]
+    with context.lock:
+        if context.refusal is not None:
+            context.check_open()
+        if timeline.captured is not None and context.caller.callback_timeline is not timeline:
+            timeline.captured.append(command)
+            return
+        if not (context.backlog.lanes or context.exports):
+            try:
+                issue(timeline, reads, writes, command[2], command[3])
+            except DeviceLostError as error:
+                context.note_loss(error)
+                raise
+            return
+        in_order(context, timeline, Entry(lambda: issue(timeline, *command[:4]), reads, writes))
+        if not any(span[0].exports for span in (*reads, *writes)):
+            return
+    finish(context, timeline)  # the library that holds the export will not wait for it
+
+
+def issue(
+    timeline: Timeline, reads: _Spans, writes: _Spans, hook: str | None, arguments: tuple[Any, ...]
+) -> None:
+    """Hand a command to the backend, behind the barrier or the waits that it needs."""
+    order(timeline, reads, writes)
+    if hook is None:
+        timeline.barrier()
+        return
+    # Noted first: if Ctrl-C comes between the two, memory is held too long and not too briefly.
+    timeline.queued = number = timeline.queued + 1
+    mark = {timeline: number}
+    for history, start, stop in reads:
+        history.note_read(start, stop, mark)
+    for history, start, stop in writes:
+        history.note_write(start, stop, mark)
+    getattr(timeline.hooks, hook)(timeline.handle, *arguments)
+
+
+def order(timeline: Timeline, reads: _Spans, writes: _Spans) -> None:
+    for history, start, stop in reads:
+        for other, command in history.conflicts(start, stop, False).items():
+            if command > other.sound:
+                timeline.follow(other, command, True)
+    for history, start, stop in writes:
+        for other, command in history.conflicts(start, stop, True).items():
+            if command > other.finished:
+                timeline.follow(other, command, False)
+
+
+def in_order(context: Context, timeline: Timeline, entry: Entry) -> None:
+    """Under the lock, run an entry's action now, or once the callbacks ahead of it have run."""
+    action, backlog, position = entry.action, context.backlog, context.caller.callback
+    assert action is not None
+
+    def is_free() -> bool:
+        if entry.after is not None and backlog.holds(entry.after[0], entry.after[1] + 1):
+            return False
+        return not backlog.holds(timeline, position, entry.reads, entry.writes)
+
+    def later() -> None:
+        with context.lock:
+            action()
+
+    if position != math.inf:  # a callback's commands take its place in the order
+        backlog.wait(is_free)
+    if is_free():
+        action()
+    else:
+        hold(context, timeline, entry, later)
+
+
+def hold(context: Context, timeline: Timeline, entry: Entry, work: Callable[[], object]) -> None:
+    """Under the lock, put work on a stream's lane. What it raises becomes the stream's failure."""
+
+    def guarded() -> None:
+        try:
+            work()
+        except BaseException as error:
+            try:
+                context.wait(timeline, timeline.queued)
+            except Exception:  # the first failure is the one to keep
+                pass
+            with context.lock:
+                timeline.queued += 1
+                timeline.fail(timeline.queued, error)
+
+    entry.action = guarded
+    context.backlog.add(timeline, entry)
+
+
+def finish(context: Context, timeline: Timeline, timeout: float = math.inf) -> bool:
+    """Wait for all that is now on a stream, raise its failure, and say whether that was in time."""
+    deadline = deadline_after(timeout)
+    if context.backlog.lanes:
+        backlog = context.backlog
+        with context.lock:
+            number = min(context.caller.callback, backlog.next_number())
+            if not backlog.wait(lambda: not backlog.holds(timeline, number), timeout):
+                return False
+    command = timeline.queued
+    if not context.wait(timeline, command, deadline):
+        return False
+    if timeline.failure is not None:
+        timeline.check(command)
+    return True
+
+
+def deadline_after(timeout: float) -> float:
+    return timeout if timeout == math.inf else time.monotonic() + timeout
+
+
+def copy(context: Context, timeline: Timeline, source: Span, target: Span) -> None:
+    """Copy between spans of one size, which may overlap."""
+    (block, start, stop), (to_block, to, _) = source, target
+    nbytes = stop - start
+    if block is to_block and abs(start - to) < nbytes:
+        spare = context.allocate(nbytes, "storage"), 0, nbytes
+        copy(context, timeline, source, spare)
+        copy(context, timeline, spare, target)
+        return
+    regions = ((block.offset + start, to_block.offset + to, nbytes),)
+    arguments = block.memory, to_block.memory, regions
+    submit(context, timeline, ((source,), (target,), "hal_copy", arguments, None))
+
+
+def fill(context: Context, timeline: Timeline, target: Span, item: bytes) -> None:
+    """Repeat `item` over a span, whose size is a multiple of its length."""
+    block, start, stop = target
+    word = (item * 4)[:4]
+    first, last = start + -start % 4, stop - stop % 4
+    if item * 4 != word * len(item) or first >= last:
+        _fill_by_copies(context, timeline, target, item)
+        return
+    turn = (first - start) % 4
+    turned = word[turn:] + word[:turn]
+    arguments = block.memory, block.offset + first, last - first, int.from_bytes(turned, _ENDIAN)
+    submit(context, timeline, ((), ((block, first, last),), "hal_fill", arguments, None))
+    if start < first:
+        _fill_by_copies(context, timeline, (block, start, first), word[: first - start])
+    if last < stop:
+        _fill_by_copies(context, timeline, (block, last, stop), turned[: stop - last])
+
+
+def _fill_by_copies(context: Context, timeline: Timeline, target: Span, item: bytes) -> None:
+    block, start, stop = target
+    pattern = np.frombuffer(
+        item * min((stop - start) // len(item), _SEED_BYTES // len(item) + 1), np.uint8
+    )
+    done = pattern.nbytes
+    seed = staged(context, done, lambda view, at: np.copyto(view[at : at + done], pattern))
+    copy(context, timeline, (seed, 0, done), (block, start, start + done))
+    while start + done < stop:
+        at, end = block.offset + start, min(done * _MULTIPLIER, stop - start)
+        regions = [(at, at + to, min(done, end - to)) for to in range(done, end, done)]
+        reads, writes = [(block, start, start + done)], [(block, start + done, start + end)]
+        arguments = block.memory, block.memory, regions
+        submit(context, timeline, (reads, writes, "hal_copy", arguments, None))
+        done = end
+
+
+def staged(context: Context, nbytes: int, produce: Callable[[Any, int], None]) -> Block:
+    """Return a new block of host memory, which `produce(view, offset)` has filled."""
+    block = context.allocate(nbytes, "host")
+    with context.backlog.turn(None, math.inf, (), ()) if nbytes > BRIEF_BYTES else context.lock:
+        context.check_open()  # and until this is over, closing waits
+        produce(block.memory.view, block.offset)
+        if not block.memory.coherent:
+            with context.lock:
+                context.hooks.hal_flush(block.memory, block.offset, nbytes)
+    return block

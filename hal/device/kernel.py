@@ -1,0 +1,109 @@
+"""A kernel: choosing the form that a backend can run, and checking it."""
+
+import inspect
+from typing import Any
+
+from hal.device.context import Context, Handle
+from hal.plugin import Interface, Program
+from hal.spirv.reflection import reflect
+from hal.spirv.tools import compile_glsl, validate
+
+
+class Compiled:
+    """A backend's kernel. Commands hold it, so it outlives `Kernel.free` for as long as they do."""
+
+    def __init__(self, context: Context, program: Program, interface: Interface | None) -> None:
+        self.context = context
+        self.form = program.form
+        #: What launches are checked against, even on a backend that runs another form.
+        self.interface = interface
+        buffers = interface.buffers if interface else ()
+        #: The buffers in the order of a launch's arguments: those that are read, then the rest.
+        self.buffers = sorted(buffers, key=lambda buffer: buffer.writable)
+        self.read_count = sum(not buffer.writable for buffer in buffers)
+        #: For each binding, the launch's argument that it takes, unless those are in order.
+        self.picks: list[int] | None = None
+        self.max_size: tuple[int, ...] = (1 << 63,) * 3
+        if program.interface is not None:
+            if list(buffers) != self.buffers:
+                self.picks = list(map(self.buffers.index, buffers))
+            x, y, z = zip(context.limits.max_workgroups, program.interface.workgroup)
+            # An invocation's index has 32 bits.
+            self.max_size = tuple(min(most * size, 1 << 32) for most, size in (x, y, z))
+        self._handle: Handle | None = None
+        with context.lock:
+            context.check_open()
+            self.value = context.hooks.hal_kernel(program)
+            self._handle = context.own(self.value)
+
+    def __del__(self) -> None:
+        if self._handle is not None:
+            self.context.retire(self._handle)
+
+
+class Kernel:
+    """Code that runs on a device, from `Device.kernel`. `Stream.launch` runs it."""
+
+    def __init__(self, context: Context, forms: dict[str, Any], entry: str | None) -> None:
+        self._compiled: Compiled | None = Compiled(context, *_choose(context, forms, entry))
+        self._form = self._compiled.form
+        self._device_id = context.info.id
+
+    @property
+    def form(self) -> str:
+        """The form that the backend took. GLSL has become "spirv"."""
+        return self._form
+
+    def free(self) -> None:
+        """Give it up. Launches that are already queued or captured are not affected."""
+        self._compiled = None
+
+    def __repr__(self) -> str:
+        state = ", freed" if self._compiled is None else ""
+        return f"<hal.Kernel ({self._form}) on {self._device_id}{state}>"
+
+
+def _choose(
+    context: Context, forms: dict[str, Any], entry: str | None
+) -> tuple[Program, Interface | None]:
+    context.check_open()
+    given = {form: code for form, code in forms.items() if code is not None}
+    if entry is not None and not isinstance(entry, str):
+        raise TypeError(f"entry must be the name of a function, not {entry!r}.")
+    function = given.get("python", print)
+    if not callable(function) or inspect.iscoroutinefunction(function):
+        raise TypeError(f"python must be a plain function, not {function!r}.")
+    if not isinstance(given.get("glsl", ""), str):
+        raise TypeError(f"glsl must be source text, not {type(given['glsl']).__name__}.")
+    interface = None
+    if "spirv" in given:
+        given["spirv"] = _as_bytes(given["spirv"])
+        interface = reflect(given["spirv"], entry)
+    accepted = context.hooks.owner.kernel_forms
+    for form in accepted:
+        if form == "spirv" and form in given:
+            validate(given[form])
+        elif form == "spirv" and "glsl" in given:
+            given[form] = compile_glsl(given["glsl"])
+            interface = reflect(given[form], None)
+        elif form not in given:
+            continue
+        own = interface if form == "spirv" else None
+        return Program(form=form, code=given[form], entry=entry, interface=own), interface
+    if not accepted:
+        raise ValueError(f"The backend of {context.info.id} runs no kernels. Open another.")
+    needed = [f"{form}=" for form in accepted] + ["glsl="] * ("spirv" in accepted)
+    raise ValueError(
+        f"{context.info.id} needs a kernel given as {' or '.join(needed)}, but this one has "
+        f"{', '.join(f'{form}=' for form in given) or 'no form at all'}. Add that form."
+    )
+
+
+def _as_bytes(code: Any) -> bytes:
+    try:
+        return memoryview(code).tobytes()
+    except TypeError:
+        raise TypeError(
+            f"spirv must be the bytes of a module, not {type(code).__name__}. "
+            "For a file, pass Path(name).read_bytes()."
+        ) from None

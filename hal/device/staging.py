@@ -1,0 +1,160 @@
+"""Moving bytes between the host and a span: in place if it is mapped, and otherwise staged."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from hal.device.commands import BRIEF_BYTES, copy, staged
+from hal.device.context import Context, Span
+from hal.device.timeline import Timeline
+from hal.tree.arrays import Array
+from hal.tree.copying import copy_array, pieces
+
+#: Reads or writes mapped memory, given all of its bytes and an offset.
+Access: TypeAlias = Callable[[Any, int], None]
+
+#: Large transfers go in pieces, so that the host copies one while the device copies another.
+_PIECE_BYTES = 2 << 20
+_PIECES_AHEAD = 3
+#: A stream has at most two rounds of this much staged, unless a callback holds it up.
+_ROUND_BYTES = 4 << 20
+
+
+def upload(context: Context, timeline: Timeline, target: Span, source: Array) -> None:
+    block, start, stop = target
+    if stop - start <= _PIECE_BYTES:
+        upload_with(context, timeline, target, _writer(source))
+    elif not _write_in_place(context, timeline, target, _writer(source)):
+        if block.exports and np.may_share_memory(source, block.view):
+            source = source.copy()
+        for piece in pieces(source, _PIECE_BYTES):
+            _send(context, timeline, (block, start, start + piece.nbytes), _writer(piece))
+            start += piece.nbytes
+
+
+def upload_with(context: Context, timeline: Timeline, target: Span, produce: Access) -> None:
+    if not _write_in_place(context, timeline, target, produce):
+        _send(context, timeline, target, produce)
+
+
+def download(context: Context, timeline: Timeline, source: Span, target: Array) -> None:
+    block, start, stop = source
+    if block.view is not None:
+        read_in_place(context, timeline, source, _reader(target))
+        return
+    pending: deque[tuple[Span, Access]] = deque()
+    for piece in pieces(target, _PIECE_BYTES):
+        nbytes = piece.nbytes
+        spare = context.allocate(nbytes, "host"), 0, nbytes
+        copy(context, timeline, (block, start, start + nbytes), spare)
+        pending.append((spare, _reader(piece)))
+        start += nbytes
+        if start < stop:
+            _checkpoint(context, timeline)
+        if len(pending) == _PIECES_AHEAD:
+            read_in_place(context, timeline, *pending.popleft())
+    while pending:
+        read_in_place(context, timeline, *pending.popleft())
+
+
+def check_not_captured(context: Context, timeline: Timeline) -> None:
+    if timeline.captured is not None and context.caller.callback_timeline is not timeline:
+        raise RuntimeError(
+            "The stream is being captured, and a capture holds only launches, fills and copies on "
+            "the device. Transfer, wait and call back before it or after it."
+        )
+
+
+def read_in_place(context: Context, timeline: Timeline, span: Span, consume: Access) -> None:
+    """Wait for the bytes' writers, raise the failure of any, and let `consume` read them."""
+    block, start, stop = span
+
+    def read() -> None:
+        if timeline.failure is not None:
+            timeline.check(timeline.queued)
+        for other, command in writers.items():
+            if other.failure is not None:
+                other.check(command)
+        if block.view is None:
+            with context.lock:
+                context.hooks.hal_invalidate(block.memory, block.offset, block.nbytes)
+        consume(block.memory.view, block.offset + start)
+
+    # Twice at most: another thread may keep queueing writes.
+    for _ in range(2 if stop - start <= BRIEF_BYTES else 0):
+        with context.lock:
+            if context.backlog.lanes or context.refusal is not None:
+                break
+            writers = block.conflicts(start, stop, False)
+            for other, command in writers.items():
+                if command > other.finished:
+                    break
+            else:
+                read()
+                return
+        context.wait_for_all(writers)
+    with context.backlog.turn(timeline, context.caller.callback, (span,), ()):
+        with context.lock:
+            context.check_open()
+            writers = block.conflicts(start, stop, False)
+        context.wait_for_all(writers)
+        read()
+
+
+def _write_in_place(context: Context, timeline: Timeline, span: Span, produce: Access) -> bool:
+    """Say False if the memory is not mapped, or staging would save the caller a wait."""
+    block, start, stop = span
+    if block.view is None:
+        return False
+    backlog = context.backlog
+    with context.lock:
+        if context.refusal is not None:
+            context.check_open()
+        if backlog.lanes and backlog.holds(timeline, context.caller.callback, (), (span,)):
+            return False
+        if stop - start <= BRIEF_BYTES:
+            users = block.conflicts(start, stop, True)
+            for other, command in users.items():
+                if command > other.finished:
+                    return False
+            produce(block.view, block.offset + start)
+            block.note_write(start, stop, {})
+            return True
+    with backlog.turn(timeline, context.caller.callback, (), (span,)):
+        with context.lock:
+            context.check_open()
+            users = block.conflicts(start, stop, True)
+        context.wait_for_all(users)
+        produce(block.view, block.offset + start)
+        with context.lock:
+            block.note_write(start, stop, {})
+    return True
+
+
+def _send(context: Context, timeline: Timeline, target: Span, produce: Access) -> None:
+    nbytes = target[2] - target[1]
+    copy(context, timeline, (staged(context, nbytes, produce), 0, nbytes), target)
+    timeline.staged += nbytes
+    if timeline.staged >= _ROUND_BYTES:
+        earlier, timeline.checkpoint = timeline.checkpoint, _checkpoint(context, timeline)
+        timeline.staged = 0
+        context.wait(timeline, earlier)
+
+
+def _checkpoint(context: Context, timeline: Timeline) -> int:
+    """Start the work so far, with an event that covers no later work."""
+    with context.lock:
+        context.check_open()
+        if timeline.queued > timeline.finished:
+            timeline.point_after(timeline.queued)
+        return timeline.queued
+
+
+def _writer(source: Array) -> Access:
+    return lambda view, at: copy_array(np.ndarray(source.shape, source.dtype, view, at), source)
+
+
+def _reader(target: Array) -> Access:
+    return lambda view, at: copy_array(target, np.ndarray(target.shape, target.dtype, view, at))

@@ -1,0 +1,56 @@
+"""A kernel's code, and what the core has read from it."""
+
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True, kw_only=True)
+class Buffer:
+    """A storage buffer of a SPIR-V kernel, in descriptor set 0."""
+
+    binding: int
+    name: str
+    writable: bool
+    #: The size of its members that have a fixed size.
+    min_bytes: int
+    #: The type of all of its numbers, or None if they differ.
+    dtype: np.dtype[Any] | None
+    #: The size of an element of the array that it ends in, or else its own.
+    stride: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Interface:
+    """What a SPIR-V kernel takes, and what it needs of a device."""
+
+    entry: str
+    #: In order of binding.
+    buffers: tuple[Buffer, ...]
+    #: Packs a launch's scalars as the push constants.
+    scalars: struct.Struct
+    #: Each scalar's type and name, such as "uint32 width".
+    scalar_names: tuple[str, ...]
+    workgroup: tuple[int, int, int]
+    #: The workgroup memory that it declares, without padding.
+    shared_bytes: int
+    version: tuple[int, int]
+    #: The operands of its OpCapability and OpExtension instructions.
+    capabilities: frozenset[int]
+    extensions: frozenset[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Program:
+    """One form of a kernel."""
+
+    #: The argument of `Device.kernel` that gave it. GLSL arrives compiled, as "spirv".
+    form: str
+    #: A function for "python", checked bytes for "spirv", and otherwise what the user gave.
+    code: Any
+    #: The name of the entry point, if the user gave one.
+    entry: str | None = None
+    #: For "spirv" only.
+    interface: Interface | None = None

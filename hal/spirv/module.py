@@ -1,0 +1,176 @@
+"""Splitting a SPIR-V module into instructions, and checking that they hang together."""
+
+import enum
+import struct
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+Words: TypeAlias = tuple[int, ...]
+
+_MAGIC = 0x07230203
+_MAX_BOUND = 0x3FFFFF
+
+
+class Op(enum.IntEnum):
+    UNDEF = 1
+    NAME = 5
+    MEMBER_NAME = 6
+    STRING = 7
+    LINE = 8
+    EXTENSION = 10
+    EXT_INST_IMPORT = 11
+    EXT_INST = 12
+    MEMORY_MODEL = 14
+    ENTRY_POINT = 15
+    EXECUTION_MODE = 16
+    CAPABILITY = 17
+    TYPE_BOOL = 20
+    TYPE_INT = 21
+    TYPE_FLOAT = 22
+    TYPE_VECTOR = 23
+    TYPE_MATRIX = 24
+    TYPE_ARRAY = 28
+    TYPE_RUNTIME_ARRAY = 29
+    TYPE_STRUCT = 30
+    TYPE_POINTER = 32
+    CONSTANT = 43
+    CONSTANT_COMPOSITE = 44
+    SPEC_CONSTANT = 50
+    SPEC_CONSTANT_COMPOSITE = 51
+    SPEC_CONSTANT_OP = 52
+    FUNCTION = 54
+    FUNCTION_PARAMETER = 55
+    FUNCTION_END = 56
+    FUNCTION_CALL = 57
+    VARIABLE = 59
+    LOAD = 61
+    STORE = 62
+    DECORATE = 71
+    MEMBER_DECORATE = 72
+    LABEL = 248
+    BRANCH = 249
+    BRANCH_CONDITIONAL = 250
+    NO_LINE = 317
+    EXECUTION_MODE_ID = 331
+
+
+_TYPES = range(19, 39)
+_TERMINATORS = range(249, 256)
+#: Instructions whose first operand is the id that they define.
+_UNTYPED = frozenset([Op.STRING, Op.EXT_INST_IMPORT, Op.LABEL, *_TYPES])
+#: Instructions that are a type, a result and then ids: access chains, conversions, arithmetic,
+#: comparisons, bit operations and phi.
+_ALL_IDS = frozenset(
+    [Op.FUNCTION_CALL, 44, 51, 65, 66, 80, 83, *range(109, 123), *range(124, 206), 245]
+)
+#: For others that have a type and a result, which operands are ids.
+_SOME_IDS = {Op.LOAD: (2,), Op.EXT_INST: (2,), Op.FUNCTION: (3,), 68: (2,), 81: (2,)}
+_TYPED = _ALL_IDS.union(_SOME_IDS, range(41, 53), [Op.UNDEF, Op.FUNCTION_PARAMETER, Op.VARIABLE])
+#: For those that have no result, the same.
+_USES = {
+    Op.STORE: (0, 1),
+    Op.BRANCH: (0,),
+    Op.BRANCH_CONDITIONAL: (0, 1, 2),
+    246: (0, 1),
+    247: (0,),
+}
+
+
+def malformed(reason: str) -> ValueError:
+    return ValueError(f"The SPIR-V is malformed: {reason}. Compile it again.")
+
+
+def text_of(words: Sequence[int]) -> tuple[str, Sequence[int]]:
+    """Return the string that `words` start with, and the words after it."""
+    data, end, _ = struct.pack(f"<{len(words)}I", *words).partition(b"\0")
+    if not end:
+        raise malformed("a string has no end")
+    return data.decode(errors="replace"), words[len(data) // 4 + 1 :]
+
+
+class Module:
+    """A module's instructions. An IndexError, here or in a reader, means that one is too short."""
+
+    def __init__(self, code: bytes) -> None:
+        if len(code) < 20 or len(code) % 4:
+            raise malformed(f"{len(code)} bytes are not a header and whole words")
+        words = struct.unpack(f"<{len(code) // 4}I", code)
+        if words[0] != _MAGIC:
+            raise malformed("it does not start with the magic number")
+        self.version = words[1] >> 16, words[1] >> 8 & 0xFF
+        self._bound = words[3]
+        if self.version[0] != 1 or words[1] & 0xFF or self._bound > _MAX_BOUND or words[4]:
+            raise malformed("its header is damaged")
+        #: The operands of the instructions outside functions, by opcode.
+        self.declared: defaultdict[int, list[Words]] = defaultdict(list)
+        #: Each id's opcode and operands.
+        self.definitions: dict[int, tuple[int, Words]] = {}
+        self._read(list(_instructions(words)))
+        if len(self.declared[Op.MEMORY_MODEL]) != 1:
+            raise malformed("it does not have one memory model")
+
+    def _read(self, instructions: list[tuple[int, Words]]) -> None:
+        place = "module"
+        used: list[int] = []
+        #: What instructions of other kinds may define. Their layouts are not known here.
+        others: set[int] = set()
+        for op, operands in instructions:
+            if place == "module":
+                self.declared[op].append(operands)
+            place = _place_after(place, op)
+            if op in _UNTYPED:
+                self._define(operands[0], op, operands)
+            elif op in _TYPED:
+                if operands[0] not in others and self._op_of(operands[0]) not in _TYPES:
+                    raise malformed(f"id {operands[0]} is used as a type, and is not one")
+                self._define(operands[1], op, operands)
+                picks = range(2, len(operands)) if op in _ALL_IDS else _SOME_IDS.get(op, ())
+                used += [operands[index] for index in picks]
+            elif op in _USES:
+                used += [operands[index] for index in _USES[op]]
+            elif op not in (Op.NAME, Op.MEMBER_NAME, Op.DECORATE, Op.MEMBER_DECORATE):
+                others.update(operands[:2])
+        if place != "module":
+            raise malformed("it ends inside a function")
+        if undefined := set(used) - others - self.definitions.keys():
+            raise malformed(f"id {min(undefined)} is used and never defined")
+
+    def _define(self, result: int, op: int, operands: Words) -> None:
+        if result in self.definitions or not 0 < result < self._bound:
+            raise malformed(f"id {result} is defined twice, or is out of bounds")
+        self.definitions[result] = op, operands
+
+    def _op_of(self, result: int) -> int:
+        return self.definitions.get(result, (0, ()))[0]
+
+
+def _instructions(words: Words) -> Iterator[tuple[int, Words]]:
+    at = 5
+    while at < len(words):
+        count, op = divmod(words[at], 1 << 16)
+        if not count or at + count > len(words):
+            raise malformed(f"the instruction at word {at} has a wrong length")
+        yield op, words[at + 1 : at + count]
+        at += count
+
+
+def _place_after(place: str, op: int) -> str:
+    """Follow the nesting: a module holds functions, which hold blocks, which end in a branch."""
+    if op in (Op.LINE, Op.NO_LINE):
+        return place
+    if op == Op.FUNCTION:
+        needed, after = "module", "function"
+    elif op == Op.FUNCTION_END:
+        needed, after = "function", "module"
+    elif op == Op.LABEL:
+        needed, after = "function", "block"
+    elif op in _TERMINATORS:
+        needed, after = "block", "function"
+    elif op == Op.FUNCTION_PARAMETER:
+        needed = after = "function"
+    else:
+        needed = after = "block" if place == "function" and op != Op.EXT_INST else place
+    if place != needed:
+        raise malformed(f"an instruction with opcode {op} is out of place")
+    return after

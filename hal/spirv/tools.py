@@ -1,0 +1,54 @@
+"""Khronos's compiler and validator, where they are installed."""
+
+import functools
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from hal.errors import BackendUnavailableError
+
+_TARGET = ("--target-env", "vulkan1.2")
+
+
+def find_compiler() -> str | None:
+    return shutil.which("glslang") or shutil.which("glslangValidator")
+
+
+def compile_glsl(source: str) -> bytes:
+    if (compiler := find_compiler()) is None:
+        raise BackendUnavailableError(
+            "A GLSL kernel needs glslang on the PATH. Install it (glslang-tools on Debian and "
+            "Ubuntu, glslang elsewhere), or give the compiled kernel as spirv=."
+        )
+    return _compile(compiler, source)
+
+
+@functools.lru_cache(maxsize=256)
+def _compile(compiler: str, source: str) -> bytes:
+    with tempfile.TemporaryDirectory(prefix="plughal-") as folder:
+        Path(folder, "kernel.comp").write_text(source.lstrip("\ufeff"), "utf-8")
+        command = [compiler, *_TARGET, "--quiet", "-o", "kernel.spv", "kernel.comp"]
+        result = subprocess.run(command, cwd=folder, capture_output=True)
+        if result.returncode:
+            raise ValueError(f"The GLSL does not compile:\n{_log_of(result)}")
+        return Path(folder, "kernel.spv").read_bytes()
+
+
+def validate(code: bytes) -> None:
+    """Check every rule of the format, if spirv-val is installed."""
+    if validator := shutil.which("spirv-val"):
+        _validate(validator, code)
+
+
+@functools.lru_cache(maxsize=256)
+def _validate(validator: str, code: bytes) -> None:
+    command = [validator, *_TARGET, "--scalar-block-layout", "-"]
+    result = subprocess.run(command, input=code, capture_output=True)
+    if result.returncode:
+        raise ValueError(f"The SPIR-V is malformed:\n{_log_of(result)}")
+
+
+def _log_of(result: "subprocess.CompletedProcess[bytes]") -> str:
+    log = (result.stdout + result.stderr).decode(errors="replace").strip()
+    return log or f"{result.args[0]} ended with status {result.returncode}."

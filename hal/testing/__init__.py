@@ -1,0 +1,8 @@
+"""The conformance suite, for any backend's author: `python -m hal.testing BACKEND`.
+
+It needs pytest, which the `testing` extra installs.
+"""
+
+from hal.testing.runner import run
+
+__all__ = ["run"]

@@ -1,0 +1,89 @@
+"""The suite's pytest plugin: its fixtures, and a marker for each capability."""
+
+import threading
+from collections.abc import Callable, Iterator
+
+import pytest
+
+from hal.device.device import Device
+from hal.device.selection import open as open_device
+from hal.device.stream import Stream
+from hal.errors import BackendUnavailableError
+from hal.testing.kernels import FORMS, Kernels
+
+pytest.register_assert_rewrite("hal.testing.comparing", "hal.testing.model")
+
+
+def _lacks_kernels(device: Device) -> str | None:
+    if not FORMS.intersection(device._context.hooks.owner.kernel_forms):
+        return f"it runs none of the kernel forms {sorted(FORMS)}"
+    try:
+        Kernels(device)["add"]
+    except BackendUnavailableError as error:
+        return str(error)
+    return None
+
+
+def _lacks_dlpack(device: Device) -> str | None:
+    try:
+        device.empty(1, "u1", "host").__dlpack_device__()
+    except BufferError:
+        return "its host memory is not coherent"
+    return None
+
+
+def _lacks_hook(name: str) -> Callable[[Device], str | None]:
+    return lambda device: None if name in device._context.hooks.present else f"it has no {name}"
+
+
+#: Each capability's description, and a function that says why a device lacks it, if it does.
+CAPABILITIES: dict[str, tuple[str, Callable[[Device], str | None]]] = {
+    "kernels": ("runs kernels", _lacks_kernels),
+    "dlpack": ("shares host tensors through DLPack", _lacks_dlpack),
+    "export": ("passes memory to other processes", _lacks_hook("hal_export")),
+    "register": ("copies from shared host memory in place", _lacks_hook("hal_register")),
+}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--hal-backend", help="the backend that the conformance suite runs on")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for name, (description, _) in CAPABILITIES.items():
+        config.addinivalue_line("markers", f"{name}: needs a backend that {description}")
+
+
+@pytest.fixture
+def backend(request: pytest.FixtureRequest) -> str:
+    name: str = request.config.getoption("--hal-backend")
+    return name
+
+
+@pytest.fixture
+def device(request: pytest.FixtureRequest, backend: str) -> Iterator[Device]:
+    with open_device(backend) as device:
+        for name, (_, why_not) in CAPABILITIES.items():
+            if request.node.get_closest_marker(name) and (reason := why_not(device)):
+                pytest.skip(f"{device.info.id} lacks the capability {name!r}: {reason}")
+        yield device
+
+
+@pytest.fixture
+def kernels(device: Device) -> Kernels:
+    return Kernels(device)
+
+
+@pytest.fixture
+def hold(device: Device) -> Iterator[Callable[[Stream], Callable[[], None]]]:
+    """`release = hold(stream)` keeps later work on a stream from running until `release()`."""
+    gates: list[threading.Event] = []
+
+    def hold_up(stream: Stream) -> Callable[[], None]:
+        gates.append(gate := threading.Event())
+        stream.callback(gate.wait)
+        return gate.set
+
+    yield hold_up
+    for gate in gates:
+        gate.set()

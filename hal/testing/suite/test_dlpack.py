@@ -1,0 +1,57 @@
+"""Sharing a tensor's memory through DLPack."""
+
+import gc
+
+import numpy as np
+import pytest
+
+from hal.testing.comparing import assert_same
+
+
+@pytest.mark.dlpack
+@pytest.mark.parametrize("count", [6, 3 << 20])
+def test_an_export_shares_memory_and_sees_every_command_at_once(device, count):
+    stream, tensor = device.stream(), device.empty(count, "u2", "host")
+    tensor.fill(1, stream=stream)
+    array = np.from_dlpack(tensor[1:])
+    assert (array.shape, array.dtype, set(array)) == ((count - 1,), np.uint16, {1})
+    tensor.fill(2, stream=stream)
+    assert array[-1] == 2
+    copy = device.empty(count, "u2")
+    array[...] = 3
+    copy.copy_from(tensor, stream=stream)
+    array[...] = 4
+    assert copy[-1].numpy() == 3
+    array[...] = np.arange(count - 1).astype("u2")
+    expected = array[::-1].copy()
+    tensor[1:].write(array[::-1])
+    assert_same(array, expected)
+
+
+@pytest.mark.dlpack
+def test_an_export_outlives_free_and_close(device):
+    tensor = device.empty(1000, "i4", "host")
+    tensor.fill(7)
+    array = np.from_dlpack(tensor)[10:]
+    tensor.free()
+    assert not device.zeros(1000, "i4", "host").numpy().any()
+    device.close()
+    gc.collect()
+    array += 1
+    assert set(array) == {8}
+
+
+@pytest.mark.dlpack
+@pytest.mark.parametrize("shape", [(), (0,), (2, 0, 3)])
+def test_empty_and_0d_tensors_are_exported(device, shape):
+    assert_same(np.from_dlpack(device.zeros(shape, "f4", "host")), np.zeros(shape, "f4"))
+
+
+def test_memory_that_dlpack_cannot_describe_is_refused_but_can_be_copied(device):
+    with pytest.raises(BufferError, match="storage"):
+        np.from_dlpack(device.zeros(4, "f4", "storage"))
+    with pytest.raises(BufferError):
+        np.from_dlpack(device.zeros(4, "S3", "host"))
+    tensor = device.zeros(4, "f4")
+    np.from_dlpack(tensor, copy=True)[...] = 1
+    assert not tensor.numpy().any()

@@ -1,0 +1,115 @@
+"""The memory pool."""
+
+import contextlib
+
+import numpy as np
+import pytest
+
+import hal
+from hal.plugin import hookimpl
+
+MIB = 1 << 20
+
+
+@contextlib.contextmanager
+def allocations(capacity=1 << 60):
+    """Collect the sizes of the backend's live allocations, and refuse more than `capacity`."""
+    live = {}
+
+    class Watcher:
+        @hookimpl(wrapper=True)
+        def hal_alloc(self, nbytes):
+            if sum(live.values()) + nbytes > capacity:
+                raise hal.OutOfMemoryError("The device is full.")
+            memory = yield
+            live[id(memory)] = nbytes
+            return memory
+
+        @hookimpl(wrapper=True)
+        def hal_free(self, memory):
+            live.pop(id(memory), None)  # it may be another device's, which is being collected
+            return (yield)
+
+    with hal.plugin.wrap(Watcher()):
+        yield live.values()
+
+
+def test_the_pool_reports_what_is_in_use_cached_and_at_peak(device):
+    pool = device.pool
+    with allocations() as sizes:
+        tensors = [device.empty(size, "u1") for size in (1, 1000, 5 * MIB)]
+        total = 256 + 1024 + 5 * MIB
+        assert (pool.in_use, pool.cached, pool.peak) == (total, sum(sizes) - total, total)
+        tensors.clear()
+        assert (pool.in_use, pool.cached, pool.peak) == (0, sum(sizes), total)
+        assert pool.cached >= total
+        pool.trim()
+        assert (pool.cached, sum(sizes)) == (0, 0)
+
+
+def test_many_tensors_share_few_allocations_which_are_reused(device):
+    with allocations() as sizes:
+        for size in (100, 4000, 900):
+            tensors = [device.empty(size, "u1") for _ in range(5000)]
+            assert len(sizes) <= 12
+            tensors.clear()
+        assert sum(sizes) <= 24 * MIB
+
+
+def test_a_large_tensor_is_not_rounded_up_nor_kept_past_the_cache_limit(device):
+    with allocations() as sizes:
+        tensor = device.empty(129 * MIB, "u1", "host")
+        assert sum(sizes) == 129 * MIB
+        tensor.free()
+        assert not sizes
+        tensors = [device.empty(4 * MIB, "u1") for _ in range(4)]
+        device.pool.cache_limit = 9 * MIB
+        tensors.clear()
+        assert sum(sizes) == 8 * MIB
+
+
+def test_the_limit_is_kept_and_the_device_goes_on(device):
+    device.pool.limit = 3 * MIB
+    tensors = [device.empty(MIB, "u1") for _ in range(3)]
+    with pytest.raises(hal.OutOfMemoryError, match=r"limit of 3,145,728.*3,145,728 are in use"):
+        device.empty(1, "u1")
+    tensors.clear()
+    assert not device.zeros(MIB, "u1").numpy().any()
+
+
+def test_a_full_device_empties_the_pool_and_waits_for_frees_before_it_gives_up(device):
+    with allocations(capacity=10 * MIB):
+        device.empty(4 * MIB, "u1", "host").free()
+        device.zeros(5 * MIB, "u1").free()
+        kept = device.empty(9 * MIB, "u1")
+        with pytest.raises(hal.OutOfMemoryError, match="device is full"):
+            device.empty(2 * MIB, "u1")
+        kept.fill(1)
+        assert set(kept[:1000].numpy()) == {1}
+
+
+def test_freeing_does_not_block_and_the_memory_is_reused_only_afterwards(device, hold):
+    stream, source, target = (
+        device.stream(),
+        device.put(np.arange(999)),
+        device.empty(999, np.int64),
+    )
+    release = hold(stream)
+    target.copy_from(source, stream=stream)
+    source.free()
+    successor = device.zeros(999, np.int64)
+    assert not successor.numpy().any()
+    assert device.pool.in_use == 3 * 8192
+    release()
+    assert target.numpy().tolist() == list(range(999))
+    stream.synchronize()
+    assert device.pool.in_use == 2 * 8192
+
+
+def test_staging_takes_a_bounded_amount_of_memory(device):
+    array = np.ones(64 * MIB, "u1")
+    tensor = device.put(array)
+    for _ in range(50):
+        tensor[:MIB].write(array[:MIB])
+    assert tensor.numpy().all()
+    assert device.pool.peak <= (64 + 24) * MIB

@@ -1,0 +1,176 @@
+"""The hooks. Modules that need the Vulkan loader are imported only once a hook asks for it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from hal.plugin import (
+    Backend,
+    Binding,
+    Bytes,
+    DeviceInfo,
+    Export,
+    Kind,
+    Limits,
+    Program,
+    Region,
+    hookimpl,
+)
+from plughal_vulkan.memory_types import candidates
+from plughal_vulkan.settings import is_on
+
+if TYPE_CHECKING:
+    from plughal_vulkan.kernels import Kernel, SetLayout
+    from plughal_vulkan.memory import Allocation
+    from plughal_vulkan.streams import Recording, Stream
+
+#: Towards filling a batch, an invocation counts as copying this many bytes.
+_INVOCATION_BYTES = 16
+
+
+class VulkanBackend(Backend):
+    api_version = 1
+    priority = 10
+    kernel_forms = ("spirv",)
+
+    @hookimpl
+    def hal_devices(self) -> list[DeviceInfo]:
+        from plughal_vulkan.instance import adapters
+
+        self._adapters = adapters()
+        return [
+            DeviceInfo(
+                backend="vulkan",
+                index=index,
+                name=adapter.name,
+                memory=candidates(adapter.memory_types, "storage")[0].heap_bytes,
+                software=adapter.is_software,
+            )
+            for index, adapter in enumerate(self._adapters)
+        ]
+
+    @hookimpl
+    def hal_open(self, info: DeviceInfo) -> Limits:
+        from plughal_vulkan.device import Device
+
+        adapter = self._adapters[info.index]
+        self._staged = is_on("HAL_VULKAN_STAGING") or adapter.is_discrete
+        self._device = Device(adapter)
+        self._layouts: dict[tuple[int, ...], SetLayout] = {}
+        x, y, z = adapter.limits.maxComputeWorkGroupCount
+        return Limits(
+            alignment=adapter.limits.minStorageBufferOffsetAlignment,
+            max_binding_bytes=adapter.limits.maxStorageBufferRange,
+            max_workgroups=(x, y, z),
+        )
+
+    @hookimpl
+    def hal_close(self) -> None:
+        self._device.close()
+
+    @hookimpl
+    def hal_alloc(self, nbytes: int, kind: Kind, exportable: bool) -> Allocation:
+        from plughal_vulkan.memory import allocate
+
+        return allocate(self._device, nbytes, kind, exportable, self._staged)
+
+    @hookimpl
+    def hal_free(self, memory: Allocation) -> None:
+        self._device.quiesce()
+        memory.destroy()
+
+    @hookimpl
+    def hal_flush(self, memory: Allocation, offset: int, nbytes: int) -> None:
+        memory.flush(offset, nbytes)
+
+    @hookimpl
+    def hal_invalidate(self, memory: Allocation, offset: int, nbytes: int) -> None:
+        memory.invalidate(offset, nbytes)
+
+    @hookimpl
+    def hal_register(self, array: Bytes) -> Allocation | None:
+        from plughal_vulkan.exchange import register
+
+        return register(self._device, array)
+
+    @hookimpl
+    def hal_export(self, memory: Allocation) -> Export:
+        from plughal_vulkan.exchange import export
+
+        return export(memory)
+
+    @hookimpl
+    def hal_import(self, export: Export) -> Allocation:
+        from plughal_vulkan.exchange import import_export
+
+        return import_export(self._device, export)
+
+    @hookimpl
+    def hal_copy(
+        self, stream: Stream, source: Allocation, target: Allocation, regions: Sequence[Region]
+    ) -> None:
+        stream.batch().copy(source, target, regions)
+        stream.add(regions[0][2] * len(regions))
+
+    @hookimpl
+    def hal_fill(
+        self, stream: Stream, target: Allocation, offset: int, nbytes: int, word: int
+    ) -> None:
+        stream.batch().fill(target, offset, nbytes, word)
+        stream.add(nbytes)
+
+    @hookimpl
+    def hal_barrier(self, stream: Stream) -> None:
+        stream.batch().barrier()
+
+    @hookimpl
+    def hal_stream(self) -> Stream:
+        from plughal_vulkan.streams import Stream
+
+        return Stream(self._device)
+
+    @hookimpl
+    def hal_drop(self, handle: Stream | Kernel | Recording) -> None:
+        self._device.quiesce()
+        handle.destroy()
+
+    @hookimpl
+    def hal_record(self, stream: Stream) -> tuple[Stream, int]:
+        return stream, stream.submit()
+
+    @hookimpl
+    def hal_wait(self, stream: Stream, event: tuple[Stream, int]) -> None:
+        stream.follow(*event)
+
+    @hookimpl
+    def hal_sync(self, event: tuple[Stream, int], timeout: float) -> bool:
+        return event[0].reached(event[1], timeout)
+
+    @hookimpl
+    def hal_kernel(self, program: Program) -> Kernel:
+        from plughal_vulkan.kernels import Kernel
+
+        return Kernel(self._device, program, self._layouts)
+
+    @hookimpl
+    def hal_launch(
+        self,
+        stream: Stream,
+        kernel: Kernel,
+        size: tuple[int, int, int],
+        bindings: Sequence[Binding],
+        scalars: Sequence[Any],
+    ) -> None:
+        stream.batch().launch(kernel, size, bindings, scalars)
+        stream.add(size[0] * size[1] * size[2] * _INVOCATION_BYTES)
+
+    @hookimpl
+    def hal_capture(self, record: Callable[[Recording], None]) -> Recording:
+        from plughal_vulkan.streams import Recording
+
+        return Recording(self._device, record)
+
+    @hookimpl
+    def hal_replay(self, stream: Stream, recording: Recording) -> None:
+        stream.submit(recording.batch())

@@ -1,0 +1,146 @@
+"""A command buffer, with the descriptor sets that its launches use."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from hal.plugin import Region
+from plughal_vulkan.api import NULL, check, ffi, lib, struct, vk
+from plughal_vulkan.device import Device
+from plughal_vulkan.kernels import COMPUTE, STORAGE_BUFFER, Kernel, SetLayout
+from plughal_vulkan.memory import Allocation
+
+_STAGES = vk.VK_PIPELINE_STAGE_TRANSFER_BIT | vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
+_HOST_STAGE = vk.VK_PIPELINE_STAGE_HOST_BIT
+_WRITES = vk.VK_ACCESS_TRANSFER_WRITE_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT
+_READS = vk.VK_ACCESS_TRANSFER_READ_BIT | vk.VK_ACCESS_SHADER_READ_BIT
+_BETWEEN = struct("VkMemoryBarrier", srcAccessMask=_WRITES, dstAccessMask=_READS | _WRITES)
+_TO_HOST = struct(
+    "VkMemoryBarrier",
+    srcAccessMask=_WRITES,
+    dstAccessMask=vk.VK_ACCESS_HOST_READ_BIT | vk.VK_ACCESS_HOST_WRITE_BIT,
+)
+ONCE = struct("VkCommandBufferBeginInfo", flags=vk.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT)
+OFTEN = struct("VkCommandBufferBeginInfo", flags=vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT)
+_BIND_POINT = vk.VK_PIPELINE_BIND_POINT_COMPUTE
+_SETS_PER_POOL, _BUFFERS_PER_POOL = 64, 256
+
+#: Descriptor sets, by the bindings that they hold.
+_Sets = defaultdict[SetLayout, dict[tuple[Any, ...], Any]]
+
+
+class Batch:
+    """It can be recorded again once it has run, and then finds most of its sets already written."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        info = struct(
+            "VkCommandBufferAllocateInfo", commandPool=device.command_pool, commandBufferCount=1
+        )
+        self._handles = ffi.new("VkCommandBuffer *")
+        check(lib.vkAllocateCommandBuffers(device.handle, info, self._handles), "start a batch")
+        self.handle = self._handles[0]
+        self.is_open = False
+        self._kernel: Kernel | None = None
+        self._region = ffi.new("VkBufferCopy *")
+        self._used: _Sets = defaultdict(dict)
+        self._spare: _Sets = defaultdict(dict)
+        self._pools: list[Any] = []
+        self._sets_left = self._buffers_left = 0
+
+    def begin(self, usage: Any) -> None:
+        if self._used:
+            for layout, sets in self._used.items():
+                self._spare[layout].update(sets)
+            self._used.clear()
+        self._kernel = None
+        if result := lib.vkBeginCommandBuffer(self.handle, usage):
+            check(result, "start a batch")
+        self.is_open = True
+
+    def end(self) -> int:
+        # A semaphore does not show the host what the device wrote. No validation layer checks this.
+        lib.vkCmdPipelineBarrier(
+            self.handle, _STAGES, _HOST_STAGE, 0, 1, _TO_HOST, 0, NULL, 0, NULL
+        )
+        self.is_open = False
+        result: int = lib.vkEndCommandBuffer(self.handle)
+        return result
+
+    def barrier(self) -> None:
+        lib.vkCmdPipelineBarrier(self.handle, _STAGES, _STAGES, 0, 1, _BETWEEN, 0, NULL, 0, NULL)
+
+    def copy(self, source: Allocation, target: Allocation, regions: Sequence[Region]) -> None:
+        if len(regions) == 1:
+            array = self._region
+            array[0] = regions[0]
+        else:
+            array = ffi.new("VkBufferCopy[]", list(regions))
+        lib.vkCmdCopyBuffer(self.handle, source.buffer, target.buffer, len(regions), array)
+
+    def fill(self, target: Allocation, offset: int, nbytes: int, word: int) -> None:
+        lib.vkCmdFillBuffer(self.handle, target.buffer, offset, nbytes, word)
+
+    def launch(
+        self,
+        kernel: Kernel,
+        size: tuple[int, int, int],
+        bindings: Sequence[Any],
+        scalars: Sequence[Any],
+    ) -> None:
+        handle = self.handle
+        if kernel is not self._kernel:
+            self._kernel = kernel
+            lib.vkCmdBindPipeline(handle, _BIND_POINT, kernel.pipeline)
+        if bindings:
+            chosen = self._set_for(kernel.set_layout, tuple(bindings))
+            lib.vkCmdBindDescriptorSets(handle, _BIND_POINT, kernel.layout, 0, 1, chosen, 0, NULL)
+        if kernel.push_bytes:
+            constants = kernel.pack(*scalars)
+            lib.vkCmdPushConstants(handle, kernel.layout, COMPUTE, 0, kernel.push_bytes, constants)
+        (x, y, z), (width, height, depth) = size, kernel.workgroup
+        lib.vkCmdDispatch(handle, -(-x // width), -(-y // height), -(-z // depth))
+
+    def _set_for(self, layout: SetLayout, bindings: tuple[Any, ...]) -> Any:
+        used = self._used[layout]
+        if (chosen := used.get(bindings)) is not None:
+            return chosen
+        spare = self._spare[layout]
+        if (chosen := spare.pop(bindings, None)) is None:
+            chosen = spare.pop(next(iter(spare))) if spare else self._new_set(layout)
+            buffers, writes = layout.buffers, layout.writes
+            for index, (memory, offset, nbytes, *_) in enumerate(bindings):
+                buffers[index] = memory.buffer, offset, nbytes or 1
+                writes[index].dstSet = chosen[0]
+            lib.vkUpdateDescriptorSets(self._device.handle, layout.count, writes, 0, NULL)
+        used[bindings] = chosen
+        return chosen
+
+    def _new_set(self, layout: SetLayout) -> Any:
+        device = self._device
+        if not self._sets_left or self._buffers_left < layout.count:
+            buffers = max(_BUFFERS_PER_POOL, layout.count)
+            sizes = ffi.new("VkDescriptorPoolSize *", (STORAGE_BUFFER, buffers))
+            self._pools.append(
+                device.make(
+                    "DescriptorPool", maxSets=_SETS_PER_POOL, poolSizeCount=1, pPoolSizes=sizes
+                )
+            )
+            self._sets_left, self._buffers_left = _SETS_PER_POOL, buffers
+        self._sets_left -= 1
+        self._buffers_left -= layout.count
+        info = struct(
+            "VkDescriptorSetAllocateInfo",
+            descriptorPool=self._pools[-1],
+            descriptorSetCount=1,
+            pSetLayouts=ffi.new("VkDescriptorSetLayout *", layout.handle),
+        )
+        chosen = ffi.new("VkDescriptorSet *")
+        check(lib.vkAllocateDescriptorSets(device.handle, info, chosen), "bind a launch's tensors")
+        return chosen
+
+    def destroy(self) -> None:
+        device = self._device
+        lib.vkFreeCommandBuffers(device.handle, device.command_pool, 1, self._handles)
+        for pool in self._pools:
+            lib.vkDestroyDescriptorPool(device.handle, pool, NULL)

@@ -1,0 +1,99 @@
+"""The device features that kernels may use, and the SPIR-V that each one allows."""
+
+from typing import Any
+
+from plughal_vulkan.api import NULL, lib, struct
+from plughal_vulkan.instance import Adapter
+
+#: SPIR-V's capabilities, and the feature that each needs.
+_FEATURES = {
+    9: "shaderFloat16",
+    10: "shaderFloat64",
+    11: "shaderInt64",
+    12: "shaderBufferInt64Atomics",
+    22: "shaderInt16",
+    39: "shaderInt8",
+    4433: "storageBuffer16BitAccess",
+    4434: "uniformAndStorageBuffer16BitAccess",
+    4435: "storagePushConstant16",
+    4441: "variablePointersStorageBuffer",
+    4442: "variablePointers",
+    4448: "storageBuffer8BitAccess",
+    4449: "uniformAndStorageBuffer8BitAccess",
+    4450: "storagePushConstant8",
+    5345: "vulkanMemoryModel",
+    5346: "vulkanMemoryModelDeviceScope",
+    5347: "bufferDeviceAddress",
+}
+_ALSO = (
+    "timelineSemaphore",
+    "scalarBlockLayout",
+    "shaderSharedInt64Atomics",
+    "shaderSubgroupExtendedTypes",
+    # With these, a kernel that runs past the end of a tensor harms nothing.
+    "robustBufferAccess",
+    "robustBufferAccess2",
+)
+_MATRIX, _SHADER = 0, 1
+#: The subgroup capabilities, in the order of VkSubgroupFeatureFlagBits.
+_SUBGROUP = range(61, 69)
+#: The SPIR-V extensions that Vulkan 1.2 takes without one of its own.
+_SPIRV_EXTENSIONS = (
+    "SPV_KHR_16bit_storage",
+    "SPV_KHR_8bit_storage",
+    "SPV_KHR_no_integer_wrap_decoration",
+    "SPV_KHR_physical_storage_buffer",
+    "SPV_KHR_storage_buffer_storage_class",
+    "SPV_KHR_variable_pointers",
+    "SPV_KHR_vulkan_memory_model",
+)
+_ROBUSTNESS, _NON_SEMANTIC = "VK_EXT_robustness2", "VK_KHR_shader_non_semantic_info"
+_EXTENSIONS = (
+    "VK_KHR_external_memory_fd",
+    "VK_EXT_external_memory_host",
+    _ROBUSTNESS,
+    _NON_SEMANTIC,
+)
+
+
+class Features:
+    """All of the above that a device has."""
+
+    def __init__(self, adapter: Adapter) -> None:
+        self.extensions = [name for name in _EXTENSIONS if name in adapter.extensions]
+        offered = _chain(_ROBUSTNESS in self.extensions)
+        lib.vkGetPhysicalDeviceFeatures2(adapter.handle, offered[0])
+        wanted = _chain(_ROBUSTNESS in self.extensions)
+        #: For the pNext of VkDeviceCreateInfo.
+        self.chain = wanted[0]
+        self.enabled = set()
+        for source, target in zip(offered[1:], wanted[1:]):
+            for name in (*_FEATURES.values(), *_ALSO):
+                if getattr(source, name, False):
+                    setattr(target, name, True)
+                    self.enabled.add(name)
+        operations = adapter.more.subgroupSupportedOperations
+        self._capabilities = {
+            _MATRIX,
+            _SHADER,
+            *(capability for capability, name in _FEATURES.items() if name in self.enabled),
+            *(capability for bit, capability in enumerate(_SUBGROUP) if operations >> bit & 1),
+        }
+        self._spirv_extensions = set(_SPIRV_EXTENSIONS)
+        if _NON_SEMANTIC in self.extensions:
+            self._spirv_extensions.add("SPV_KHR_non_semantic_info")
+
+    def lacking(self, capabilities: frozenset[int], extensions: frozenset[str]) -> list[str]:
+        return [
+            _FEATURES.get(capability, f"SPIR-V capability {capability}")
+            for capability in sorted(capabilities - self._capabilities)
+        ] + sorted(extensions - self._spirv_extensions)
+
+
+def _chain(robustness: bool) -> list[Any]:
+    """The head of a chain of feature structs, and then each set of features in it."""
+    tail = [struct("VkPhysicalDeviceRobustness2FeaturesEXT")] if robustness else []
+    newer = struct("VkPhysicalDeviceVulkan12Features", pNext=tail[0] if tail else NULL)
+    older = struct("VkPhysicalDeviceVulkan11Features", pNext=newer)
+    head = struct("VkPhysicalDeviceFeatures2", pNext=older)
+    return [head, head.features, older, newer, *tail]

@@ -1,0 +1,80 @@
+"""The backends, and the ways of setting them up, that the device tests run on."""
+
+import contextlib
+import logging
+import shutil
+from typing import NamedTuple
+
+import pytest
+
+import hal
+
+
+class Variant(NamedTuple):
+    marks: tuple = ()
+    #: The conformance suite's capabilities that it does not have.
+    lacks: tuple = ()
+
+
+_SIMULATED, _VULKAN = (pytest.mark.simulated,), (pytest.mark.vulkan,)
+VARIANTS = {
+    "shm": Variant(),
+    "simulated": Variant(_SIMULATED, ("export",)),
+    "simulated-plain": Variant(_SIMULATED, ("export", "dlpack")),
+    "vulkan": Variant(_VULKAN),
+    "vulkan-staged": Variant(_VULKAN),
+    "vulkan-noncoherent": Variant(_VULKAN, ("dlpack",)),
+}
+
+
+def prepare(request, variant):
+    """Set a variant up for the length of a test, and return the name that opens it."""
+    if variant == "simulated":
+        request.getfixturevalue("install_backend")("lazy", "support.lazy_backend:LazyBackend")
+        return "lazy"
+    if variant == "simulated-plain":
+        request.getfixturevalue("install_backend")("plain", "support.lazy_backend:PlainBackend")
+        return "plain:1"
+    if variant.startswith("vulkan"):
+        _prepare_vulkan(request, variant)
+    return variant.partition("-")[0]
+
+
+def _prepare_vulkan(request, variant):
+    monkeypatch = request.getfixturevalue("monkeypatch")
+    monkeypatch.setenv("HAL_VULKAN_VALIDATION", "1")
+    monkeypatch.setenv("HAL_VULKAN_STAGING", str(int(variant != "vulkan")))
+    if not any(info.backend == "vulkan" for info in hal.devices()):
+        try:
+            hal.open("vulkan")
+        except hal.BackendUnavailableError as error:
+            pytest.skip(str(error))
+    if not (shutil.which("glslangValidator") and shutil.which("spirv-val")):
+        pytest.skip("glslang or spirv-val is not installed")
+    if variant == "vulkan-noncoherent":
+        monkeypatch.setattr("plughal_vulkan.memory.COHERENT", 0)  # so no mapping counts as that
+    watch = contextlib.ExitStack()
+    messages = watch.enter_context(validation_messages())
+
+    def check():
+        watch.close()
+        assert not messages, "\n\n".join(messages)
+
+    request.addfinalizer(check)
+
+
+@contextlib.contextmanager
+def validation_messages():
+    """Take the validation layer's messages, away from any outer block."""
+    messages = []
+    logger = logging.getLogger("hal.vulkan")
+
+    def take(record):
+        messages.append(record.getMessage())
+        return False
+
+    logger.filters.insert(0, take)
+    try:
+        yield messages
+    finally:
+        logger.filters.remove(take)

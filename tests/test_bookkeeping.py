@@ -1,0 +1,95 @@
+"""The byte-range history and the allocator, each against a model that goes byte by byte."""
+
+import itertools
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from hal.device.allocator import GRAIN, Allocator
+from hal.device.history import History
+from hal.device.timeline import Timeline
+from hal.plugin import Memory
+
+SIZE = 12
+RANGES = st.lists(st.integers(0, SIZE), min_size=2, max_size=2, unique=True).map(sorted)
+STEPS = st.tuples(st.sampled_from(["read", "write", "finish"]), st.integers(0, 5), RANGES)
+
+
+@given(st.lists(STEPS, min_size=30, max_size=150))
+def test_the_history_names_exactly_the_unfinished_commands_that_conflict(steps):
+    history, timelines = History(SIZE), [Timeline(None, None) for _ in range(6)]
+    writers, users = [{} for _ in range(SIZE)], [{} for _ in range(SIZE)]
+
+    def unfinished(*marks):
+        pairs = sorted((pair for each in marks for pair in each.items()), key=lambda pair: pair[1])
+        return {timeline: command for timeline, command in pairs if command > timeline.finished}
+
+    for verb, index, (start, stop) in steps:
+        for writing, model in ((False, writers), (True, users)):
+            found = history.conflicts(start, stop, writing)
+            assert unfinished(found) == unfinished(*model[start:stop])
+        timeline = timelines[index]
+        if verb == "finish":
+            timeline.settle(timeline.queued, True)
+            continue
+        timeline.queued += 1
+        mark = {timeline: timeline.queued}
+        getattr(history, f"note_{verb}")(start, stop, mark)
+        for at in range(start, stop):
+            users[at] = mark if verb == "write" else users[at] | mark
+            writers[at] = mark if verb == "write" else writers[at]
+
+
+def test_the_history_of_finished_work_does_not_grow():
+    history, timeline = History(100_000), Timeline(None, None)
+    for at in range(100_000):
+        timeline.queued += 1
+        history.note_write(at, at + 1, {timeline: timeline.queued})
+        timeline.settle(timeline.queued, True)
+    assert len(history._runs) < 200
+
+
+class Hooks:
+    def __init__(self):
+        self.live = set()
+
+    def hal_alloc(self, nbytes, kind, exportable):
+        self.live.add(memory := Memory(nbytes))
+        return memory
+
+    def hal_free(self, memory):
+        self.live.remove(memory)
+
+
+def take(allocator, size):
+    return allocator.take(size, "device") or allocator.grow(size, "device", exact=False)
+
+
+@given(st.lists(st.integers(-20, 20) | st.integers(1, 10_000), min_size=20, max_size=200))
+def test_pieces_never_overlap_and_all_join_up_again(steps):
+    allocator, pieces = Allocator(hooks := Hooks()), []
+    for step in steps:
+        if step > 0:
+            pieces.append(take(allocator, step * GRAIN))
+        elif pieces:
+            allocator.give(pieces.pop(step % len(pieces)))
+        assert allocator.in_use == sum(size for _, _, size in pieces)
+        assert allocator.reserved == sum(memory.nbytes for memory in hooks.live)
+    ordered = sorted(pieces, key=lambda piece: (piece[0].serial, piece[1]))
+    for (chunk, offset, size), (next_chunk, next_offset, _) in itertools.pairwise(ordered):
+        assert offset + size <= (next_offset if next_chunk is chunk else chunk.nbytes)
+    for piece in pieces:
+        allocator.give(piece)
+    allocator.shrink(0)
+    assert not hooks.live
+
+
+def test_80_gib_of_tensors_of_any_size_take_under_4096_allocations_with_little_waste():
+    for size in 2 ** np.arange(20, 28):
+        for each in (size, size + GRAIN):
+            allocator = Allocator(hooks := Hooks())
+            while allocator.in_use < 80 << 30:
+                take(allocator, int(each))
+            assert len(hooks.live) < 4096
+            assert allocator.reserved < 1.35 * allocator.in_use

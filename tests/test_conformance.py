@@ -1,0 +1,94 @@
+"""The conformance suite on every variant, and proof that it can fail."""
+
+import importlib
+import pkgutil
+import subprocess
+import sys
+
+import pytest
+
+from hal.device import commands, context, history, timeline
+from hal.testing import model, suite
+
+for _found in pkgutil.iter_modules(suite.__path__):
+    _members = vars(importlib.import_module(f"{suite.__name__}.{_found.name}"))
+    _tests = {name: staticmethod(test) for name, test in _members.items() if name[:5] == "test_"}
+    _name = _found.name.title().replace("_", "")
+    globals()[_name] = type(_name, (), {**_tests, "pytestmark": _members.get("pytestmark", [])})
+
+
+def nothing(*arguments):
+    return {}
+
+
+SABOTAGE = {
+    "no hazard tracking": (commands, "order", nothing),
+    "no barriers": (timeline.Timeline, "barrier", nothing),
+    "no memory of reads": (history.History, "note_read", nothing),
+    "frees that do not wait": (
+        context.Block,
+        "__del__",
+        lambda block: block._context.retire(block.piece, {}),
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", SABOTAGE)
+def test_random_programs_on_the_simulated_device_notice(lazy, monkeypatch, fault):
+    device, _ = lazy
+    monkeypatch.setattr(*SABOTAGE[fault])
+    for seed in (11, 12, 13):
+        with pytest.raises(AssertionError, match="differs from NumPy"):
+            model.Program(device, seed, launches=True, callbacks=False).run(1000)
+
+
+def test_random_programs_on_the_simulated_device_notice_missing_waits(lazy, monkeypatch):
+    device, _ = lazy
+    monkeypatch.setattr(device._context.hooks, "hal_wait", nothing)
+    with pytest.raises(AssertionError, match="differs from NumPy"):
+        model.Program(device, 11, launches=True, callbacks=False).run(1000)
+
+
+def conform(*arguments, cwd):
+    command = [sys.executable, "-m", "hal.testing", *arguments]
+    return subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=100)
+
+
+OUTSIDE = """
+from support.lazy_backend import PlainBackend
+from hal.plugin import hookimpl
+class Plugin(PlainBackend):
+    name, kernel_forms = "outside", ()
+"""
+
+
+@pytest.fixture
+def outside(install_backend, monkeypatch, tmp_path, pytestconfig):
+    def install(body=""):
+        install_backend("outside", source=OUTSIDE + body)
+        monkeypatch.setenv("PYTHONPATH", str(pytestconfig.rootpath / "tests"), prepend=":")
+        (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --no-such-option\n")
+
+    return install
+
+
+def test_one_command_runs_the_suite_on_an_outside_backend(outside, tmp_path):
+    outside()
+    result = conform("outside", "-q", "-k", "hazards or three_axes", cwd=tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "17 passed, 1 skipped" in result.stdout
+    assert "lacks the capability 'kernels'" in result.stdout
+
+
+def test_the_command_fails_a_backend_whose_barrier_does_nothing(outside, tmp_path):
+    outside("    hal_barrier = hookimpl(lambda self, stream: None)")
+    result = conform("outside", "-x", "-k", "random", cwd=tmp_path)
+    assert result.returncode == 1
+    assert "differs from NumPy" in result.stdout
+
+
+def test_the_command_explains_a_backend_that_is_not_there(tmp_path):
+    result = conform("nothing", cwd=tmp_path)
+    assert result.returncode == 1
+    assert result.stderr.count("\n") == 1
+    assert "'nothing'" in result.stderr
