@@ -4,7 +4,7 @@ import argparse
 import importlib
 import os
 import platform
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 
 _GROUPS = {
@@ -13,8 +13,11 @@ _GROUPS = {
     "echo": "calls",
     "idle": "calls",
     "death": "calls",
+    "vulkan_launches": "devices",
+    "vulkan_allocation": "devices",
+    "vulkan_transfers": "devices",
 }
-_PACKAGES = ("numpy", "torch", "safetensors", "tensordict", "iceoryx2")
+_PACKAGES = ("numpy", "torch", "safetensors", "tensordict", "iceoryx2", "vulkan", "wgpu")
 
 
 def main() -> None:
@@ -29,10 +32,11 @@ def main() -> None:
 
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    versions = {each.name: each.version for each in distributions() if each.name in _PACKAGES}
     print(
         f"{next(names, platform.machine())}, {len(os.sched_getaffinity(0))} cores, "
         f"Python {platform.python_version()}, "
-        f"{', '.join(f'{name} {version(name)}' for name in _PACKAGES)}; {options.rounds} rounds."
+        f"{', '.join(map(' '.join, sorted(versions.items())))}; {options.rounds} rounds."
     )
     for group in options.groups or _GROUPS:
         getattr(importlib.import_module(f"benchmarks.{_GROUPS[group]}"), group)(options.rounds)

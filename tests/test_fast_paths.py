@@ -68,3 +68,34 @@ def test_a_copy_by_several_threads_equals_one_by_a_single_thread(monkeypatch, sh
     source = np.random.default_rng(0).integers(256, size=shape, dtype="u1")
     source = source.T if transpose else source
     assert_same(copying.copy_of(source), source.copy())
+
+
+@pytest.mark.parametrize("fast", [True, False])
+def test_small_transfers_give_the_same_with_the_tray_and_without(lazy, monkeypatch, fast):
+    device, _ = lazy
+    if not fast:
+        monkeypatch.setattr("hal.device.staging._SMALL_BYTES", 0)
+    streams, chance = [device.stream(), device.stream()], np.random.default_rng(0)
+    arrays = [chance.integers(0, 99, (size, 3), "i2")[::-1] for size in range(1, 5000, 40)]
+    tensors = [device.empty(array.shape, array.dtype) for array in arrays]
+    for index, (tensor, array) in enumerate(zip(tensors, arrays)):
+        tensor.write(array, stream=streams[index % 2])
+    assert (device._context.tray is not None) == fast
+    assert_same([tensor.numpy() for tensor in tensors], arrays)
+
+
+def test_a_small_read_is_done_again_if_the_tray_was_reused_meanwhile(lazy):
+    device, _ = lazy
+    tensor, other = device.put(np.arange(9)), device.empty(32 << 10, "u1")
+    wait = device._context.wait
+
+    def wait_and_interfere(*arguments):
+        monkeypatch.undo()
+        wait(*arguments)
+        for _ in range(9):
+            other.write(np.ones(32 << 10, "u1"))
+            other[:1].numpy()
+
+    monkeypatch = pytest.MonkeyPatch()
+    monkeypatch.setattr(device._context, "wait", wait_and_interfere)
+    assert_same(tensor.numpy(), np.arange(9))

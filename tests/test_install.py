@@ -6,7 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
+
+from support.variants import prepare
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(600)]
 ROOT = Path(__file__).parent.parent
@@ -17,20 +21,25 @@ safetensors.numpy.save_file({"embed": matrix, "bias": np.ones(3)}, "own.safetens
 """
 
 
-def run(*command, cwd):
+def run(*command, cwd, quiet=False):
     result = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+    assert not (quiet and result.stderr), result.stderr
     return result.stdout
+
+
+def clone_and_environment(folder):
+    source = folder / "source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    run(sys.executable, "-m", "venv", "env", cwd=folder)
+    return source, folder / "env/bin/python"
 
 
 @pytest.fixture(scope="module", params=["wheel", "git"])
 def python(request, tmp_path_factory):
     """A new environment's interpreter, with the working tree installed in it."""
     folder = tmp_path_factory.mktemp(request.param)
-    source = folder / "source"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__"))
-    run(sys.executable, "-m", "venv", "env", cwd=folder)
-    python = folder / "env/bin/python"
+    source, python = clone_and_environment(folder)
     if request.param == "wheel":
         run(python, "-m", "pip", "wheel", "--no-deps", source, cwd=folder)
         requirement = f"{next(folder.glob('plughal-*.whl'))}[examples]"
@@ -61,11 +70,41 @@ def test_the_real_weights_example_runs_on_a_named_file(python, tmp_path):
     )
 
 
+def code_of(page):
+    return "".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+
+
 def test_the_code_in_the_docs_runs(python, tmp_path):
-    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    programs = [
-        "".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S)) for page in pages
-    ]
+    programs = list(map(code_of, [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]))
     assert programs[0]
     for program in filter(None, programs):
         run(python, "-W", "error", "-c", program, cwd=tmp_path)
+
+
+def test_the_image_filter_takes_a_named_picture(python, tmp_path):
+    Image.new("L", (5, 3), 200).save(tmp_path / "grey.jpg")
+    run(python, ROOT / "examples/image_filter.py", "grey.jpg", "--out", "out.png", cwd=tmp_path)
+    assert np.array_equal(pixels(tmp_path / "out.png"), np.full((3, 5, 4), [223, 223, 223, 255]))
+
+
+def pixels(path):
+    with Image.open(path) as image:
+        return np.asarray(image)
+
+
+@pytest.mark.vulkan
+def test_one_setting_moves_the_examples_to_vulkan(request, tmp_path, monkeypatch):
+    prepare(request, "vulkan")
+    source, python = clone_and_environment(tmp_path)
+    run(python, "-m", "pip", "install", ".", "./plugins/vulkan", cwd=source)
+    for backend in ("shm", "vulkan"):
+        monkeypatch.setenv("HAL_BACKEND", backend)
+        example = ROOT / "examples/image_filter.py"
+        printed = run(python, example, "--out", f"{backend}.png", cwd=tmp_path, quiet=True)
+        assert f"on {backend}:0" in printed
+        assert "Every pixel matches NumPy's" in printed
+    cartoon = pixels(tmp_path / "vulkan.png")
+    assert np.array_equal(cartoon, pixels(tmp_path / "shm.png"))
+    assert 0.02 < (cartoon[..., :3] == 0).all(axis=2).mean() < 0.2  # outlines, and not only those
+    for page in ("devices", "streams", "kernels"):
+        run(python, "-c", code_of(ROOT / f"docs/{page}.md"), cwd=tmp_path, quiet=True)

@@ -110,3 +110,15 @@ def test_a_dtype_that_torch_lacks_is_named_by_its_path():
     hal.publish("model", {"fine": np.ones(2), "dates": np.zeros(2, "M8[s]")})
     with pytest.raises(TypeError, match=r"tree\['dates'\] has dtype datetime64"):
         hal.attach("model", framework="torch")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float8_e4m3fn", "float8_e5m2"])
+def test_torch_shares_a_tensors_memory_through_dlpack(dtype):
+    with hal.open("shm") as device:
+        tensor = device.empty((2, 3), dtype)
+        tensor.fill(1.5)
+        for shared in (torch.from_dlpack(tensor), torch.from_dlpack(tensor.__dlpack__())):
+            assert (shared.dtype, shared.shape) == (getattr(torch, dtype), (2, 3))
+            tensor[0] = -2
+            assert shared.float().tolist() == [[-2] * 3, [1.5] * 3]
+    assert shared.float().sum() == -1.5

@@ -1,5 +1,6 @@
 """Shapes, dtypes and values as users give them."""
 
+import functools
 import math
 import operator
 from typing import Any
@@ -11,8 +12,10 @@ from hal.tree.dtypes import encode_dtype, is_extension
 
 
 def as_shape(shape: Any) -> Shape:
+    if type(shape) is int:
+        return (shape,)
     try:
-        sizes = shape if isinstance(shape, tuple | list) else (shape,)
+        sizes = shape if isinstance(shape, (tuple, list)) else (shape,)
         return tuple(map(operator.index, sizes))
     except TypeError:
         raise TypeError(f"A shape is an int or a tuple of ints, not {shape!r}.") from None
@@ -20,6 +23,13 @@ def as_shape(shape: Any) -> Shape:
 
 def device_dtype(dtype: Any) -> np.dtype[Any]:
     """Return the dtype in which a device holds `dtype`: the same, in native byte order."""
+    # A dtype object is no key: it equals others that differ in their metadata or alignment.
+    return _named_dtype(dtype) if type(dtype) in (str, type) else _checked_dtype(dtype)
+
+
+def _checked_dtype(dtype: Any) -> np.dtype[Any]:
+    if isinstance(dtype, np.dtype) and dtype.kind in "biufc" and dtype.isbuiltin == 1:
+        return dtype
     if isinstance(dtype, str) and dtype.startswith(("bfloat", "float8")):
         import ml_dtypes  # noqa: F401  (it teaches NumPy these names)
     parsed: np.dtype[Any] = np.dtype(dtype)
@@ -32,6 +42,9 @@ def device_dtype(dtype: Any) -> np.dtype[Any]:
     except TypeError as error:
         raise TypeError(f"The tensor {error}") from None
     return parsed if parsed.isnative or parsed.names else parsed.newbyteorder("=")
+
+
+_named_dtype = functools.lru_cache(maxsize=256)(_checked_dtype)
 
 
 def as_source(source: Any, shape: Shape, dtype: np.dtype[Any]) -> Array:

@@ -17,14 +17,15 @@ from hal.device.allocator import GRAIN, Allocator, Piece
 from hal.device.backlog import Backlog
 from hal.device.history import History
 from hal.device.timeline import Marks, Point, Timeline
+from hal.device.tray import TRAY_BYTES, Tray
 from hal.errors import ClosedError, DeviceLostError, HalError, OutOfMemoryError
 from hal.plugin import DeviceInfo, Kind, Limits
 from hal.plugin.dispatch import Hooks
 
 #: A wait in a driver may block signals, so it is cut up for Ctrl-C to get in.
 _SLICE_SECONDS = 0.02
-#: Smaller pieces go back to the pool at the next allocation, which costs less than at once.
-_PROMPT_BYTES = 1 << 20
+#: Freed pieces wait, for an allocation that can take one as it is, until they come to this much.
+_LINGERING_BYTES = 32 << 20
 _is_finalizing = sys.is_finalizing
 _serials = itertools.count()
 
@@ -61,7 +62,7 @@ class Block(History):
             context = self._context
         except AttributeError:  # Ctrl-C came while it was being made
             return
-        context.retire(self.piece, self.conflicts(0, self.nbytes, True), self.nbytes)
+        context.retire(self.piece, self.conflicts(0, self.nbytes, True), self.piece[2])
 
 
 #: Bytes of a block: the block, a start and a stop.
@@ -90,6 +91,7 @@ class Context:
         self.backlog = Backlog(self.lock)
         self.caller = _Caller()
         self.allocator = Allocator(hooks)
+        self.tray: Tray | None = None
         #: The blocks that another library can see, and the streams that a thread is waiting on.
         #: Each has a token, and outlasts `close` until that is removed.
         self.exports: dict[object, Block] = {}
@@ -99,6 +101,7 @@ class Context:
         #: What has been dropped, with the commands that must finish before it is destroyed. It then
         #: moves to the heap of a stream that it waits for.
         self._dropped: deque[tuple[_Resource, Marks | None]] = deque()
+        self._dropped_bytes = 0
         self._parked: dict[Timeline, list[tuple[int, int, _Resource, Marks]]] = {}
         self.limits = hooks.hal_open(info) or Limits()
         self._stage = "open"
@@ -159,7 +162,7 @@ class Context:
                         if outcome is not True:
                             self.note_loss(outcome)
                         del self._waits[token]
-                        if (self._parked or self._dropped) and self._stage == "open":
+                        if self._parked and self._stage == "open":
                             self.reap()
                 elif not seconds:
                     return False
@@ -185,6 +188,8 @@ class Context:
             if self.refusal is not None:
                 self.check_open()
             if self._dropped:
+                if piece := self._take_dropped(size, kind):
+                    return Block(self, piece, nbytes)
                 self.reap()
             if piece := allocator.take(size, kind):
                 return Block(self, piece, nbytes)
@@ -195,6 +200,7 @@ class Context:
         while True:
             with self.lock:
                 self.check_open()
+                self.put_tray_away()
                 self.reap()
                 if not (piece := allocator.take(size, kind)):
                     allocator.shrink(0)
@@ -207,6 +213,36 @@ class Context:
                             f"bytes, of which {allocator.in_use:,} are in use."
                         ) from None
             self.wait_for_all(awaited)
+
+    def renew_tray(self) -> Tray | None:
+        """Under the lock, replace the tray, if the pool has coherent host memory to spare."""
+        if self.tray is not None:
+            self.put_tray_away()
+            self.reap(poll=True)
+        if piece := self.allocator.take(TRAY_BYTES, "host"):
+            if piece[0].memory.coherent:
+                self.tray = Tray(piece)
+            else:
+                self.allocator.give(piece)
+        return self.tray
+
+    def put_tray_away(self) -> None:
+        tray, self.tray = self.tray, None
+        if tray is not None:
+            tray.lap += 1
+            self._dropped.append((tray.piece, tray.uses))
+
+    def _take_dropped(self, size: int, kind: Kind) -> Piece | None:
+        """The fast path for loops: the oldest freed piece, if it is the same and is idle."""
+        piece, uses = self._dropped[0]
+        if type(piece) is not tuple or piece[2] != size or piece[0].kind != kind or uses is None:
+            return None
+        for timeline, command in uses.items():
+            if command > timeline.finished:
+                return None
+        self._dropped.popleft()
+        self._dropped_bytes -= size
+        return piece
 
     def _holding_memory(self) -> Marks:
         """The commands that freed memory is waiting for."""
@@ -223,14 +259,15 @@ class Context:
         self._handles.add(handle := Handle(value))
         return handle
 
-    def retire(self, resource: _Resource, uses: Marks | None = None, nbytes: int = -1) -> None:
+    def retire(self, resource: _Resource, uses: Marks | None = None, nbytes: int = 0) -> None:
         """Destroy a resource once `uses` have finished. Runs in finalizers, so never waits.
 
         With no `uses`, a handle waits for the work now on every stream, and a stream for its own.
         """
         if self._stage == "open" and not _is_finalizing():
             self._dropped.append((resource, uses))
-            if not 0 <= nbytes < _PROMPT_BYTES:
+            self._dropped_bytes = total = self._dropped_bytes + nbytes
+            if not nbytes or total > _LINGERING_BYTES or total > self.allocator.cache_limit // 4:
                 self.tidy()
 
     def tidy(self) -> None:
@@ -250,6 +287,7 @@ class Context:
 
     def reap(self, poll: bool = False) -> None:
         """Under the lock, destroy what is retired and known to be idle. `poll` asks the device."""
+        self._dropped_bytes = 0
         for _ in range(len(self._dropped)):
             self._dispose(*self._dropped.popleft())
         for timeline, heap in list(self._parked.items()) if self._parked else ():

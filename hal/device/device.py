@@ -50,7 +50,7 @@ class Device:
         "storage" one is for the device alone.
         """
         sizes = as_shape(shape)
-        if min(sizes, default=0) < 0:
+        if sizes and min(sizes) < 0:
             raise ValueError(f"A shape cannot have a negative size, as {sizes} does.")
         if kind not in _KINDS:
             raise ValueError(f"kind must be one of {_KINDS}, not {kind!r}.")

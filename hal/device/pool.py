@@ -68,6 +68,7 @@ class Pool:
 
     def _current(self) -> Allocator:
         self._context.check_open()
+        self._context.put_tray_away()
         self._context.reap(poll=True)
         return self._context.allocator
 

@@ -6,15 +6,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from hal.device.commands import BRIEF_BYTES, copy, staged
+from hal.device.commands import BRIEF_BYTES, copy, issue, staged
 from hal.device.context import Context, Span
 from hal.device.timeline import Timeline
+from hal.device.tray import TRAY_BYTES, Tray
 from hal.tree.arrays import Array
 from hal.tree.copying import copy_array, pieces
 
 #: Reads or writes mapped memory, given all of its bytes and an offset.
 Access: TypeAlias = Callable[[Any, int], None]
 
+_SMALL_BYTES = TRAY_BYTES // 8
 #: Large transfers go in pieces, so that the host copies one while the device copies another.
 _PIECE_BYTES = 2 << 20
 _PIECES_AHEAD = 3
@@ -24,6 +26,9 @@ _ROUND_BYTES = 4 << 20
 
 def upload(context: Context, timeline: Timeline, target: Span, source: Array) -> None:
     block, start, stop = target
+    is_small = block.view is None and stop - start <= _SMALL_BYTES
+    if is_small and _upload_small(context, timeline, target, source):
+        return
     if stop - start <= _PIECE_BYTES:
         upload_with(context, timeline, target, _writer(source))
     elif not _write_in_place(context, timeline, target, _writer(source)):
@@ -43,6 +48,8 @@ def download(context: Context, timeline: Timeline, source: Span, target: Array) 
     block, start, stop = source
     if block.view is not None:
         read_in_place(context, timeline, source, _reader(target))
+        return
+    if stop - start <= _SMALL_BYTES and _download_small(context, timeline, source, target):
         return
     pending: deque[tuple[Span, Access]] = deque()
     for piece in pieces(target, _PIECE_BYTES):
@@ -138,9 +145,62 @@ def _send(context: Context, timeline: Timeline, target: Span, produce: Access) -
     copy(context, timeline, (staged(context, nbytes, produce), 0, nbytes), target)
     timeline.staged += nbytes
     if timeline.staged >= _ROUND_BYTES:
-        earlier, timeline.checkpoint = timeline.checkpoint, _checkpoint(context, timeline)
-        timeline.staged = 0
-        context.wait(timeline, earlier)
+        _end_round(context, timeline)
+
+
+def _upload_small(context: Context, timeline: Timeline, target: Span, source: Array) -> bool:
+    """The fast twin of `_send`. Says False, having done nothing, if the tray cannot serve."""
+    block, start, stop = target
+    with context.lock:
+        tray, at = _room(context, stop - start)
+        if tray is None:
+            return False
+        np.ndarray(source.shape, source.dtype, tray.view, at)[...] = source
+        regions = ((at, block.offset + start, stop - start),)
+        try:
+            issue(timeline, (), (target,), "hal_copy", (tray.memory, block.memory, regions))
+        finally:
+            tray.uses[timeline] = timeline.queued
+    timeline.staged += stop - start
+    if timeline.staged >= _ROUND_BYTES:
+        _end_round(context, timeline)
+    return True
+
+
+def _download_small(context: Context, timeline: Timeline, source: Span, target: Array) -> bool:
+    """The fast twin of the loop in `download`. If it says False, that must run instead."""
+    block, start, stop = source
+    with context.lock:
+        tray, at = _room(context, stop - start)
+        if tray is None:
+            return False
+        lap, regions = tray.lap, ((block.offset + start, at, stop - start),)
+        try:
+            issue(timeline, (source,), (), "hal_copy", (block.memory, tray.memory, regions))
+        finally:
+            tray.uses[timeline] = command = timeline.queued
+    context.wait(timeline, command)
+    if timeline.failure is not None:
+        timeline.check(timeline.queued)
+    with context.lock:
+        if tray.lap != lap or context.refusal is not None:  # another thread came in between
+            return False
+        target[...] = np.ndarray(target.shape, target.dtype, tray.view, at)
+    return True
+
+
+def _room(context: Context, nbytes: int) -> tuple[Tray | None, int]:
+    if context.refusal is not None or context.backlog.lanes:
+        return None, 0
+    if (tray := context.tray) is not None and (at := tray.reserve(nbytes)) is not None:
+        return tray, at
+    return (None, 0) if context.renew_tray() is None else _room(context, nbytes)
+
+
+def _end_round(context: Context, timeline: Timeline) -> None:
+    earlier, timeline.checkpoint = timeline.checkpoint, _checkpoint(context, timeline)
+    timeline.staged = 0
+    context.wait(timeline, earlier)
 
 
 def _checkpoint(context: Context, timeline: Timeline) -> int:

@@ -47,8 +47,9 @@ class Timeline:
     def point_after(self, command: int) -> Point:
         """Return the earliest event that covers `command`, recording one if there is none."""
         points = self._points
-        if points and points[-1][0] >= command:
-            return next(point for point in points if point[0] >= command)
+        for point in points:
+            if point[0] >= command:
+                return point
         point = self.queued, self.hooks.hal_record(self.handle)
         points.append(point)
         return point
