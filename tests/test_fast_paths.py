@@ -78,9 +78,11 @@ def test_small_transfers_give_the_same_with_the_tray_and_without(lazy, monkeypat
     streams, chance = [device.stream(), device.stream()], np.random.default_rng(0)
     arrays = [chance.integers(0, 99, (size, 3), "i2")[::-1] for size in range(1, 5000, 40)]
     tensors = [device.empty(array.shape, array.dtype) for array in arrays]
+    trays = set()
     for index, (tensor, array) in enumerate(zip(tensors, arrays)):
         tensor.write(array, stream=streams[index % 2])
-    assert (device._context.tray is not None) == fast
+        trays.add(device._context.tray)
+    assert len(trays - {None}) > 1 if fast else trays == {None}
     assert_same([tensor.numpy() for tensor in tensors], arrays)
 
 

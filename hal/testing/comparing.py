@@ -13,8 +13,9 @@ def assert_same(found: Any, expected: Any) -> None:
     if isinstance(expected, np.ndarray | np.generic):
         assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
         if expected.dtype.names:  # the bytes between fields mean nothing
+            records: Any = found, expected
             for name in expected.dtype.names:
-                assert_same(np.asarray(found)[name], np.asarray(expected)[name])
+                assert_same(records[0][name], records[1][name])
         else:
             assert found.tobytes() == expected.tobytes()
     elif isinstance(expected, dict):
