@@ -16,6 +16,10 @@ _GROUPS = {
     "vulkan_launches": "devices",
     "vulkan_allocation": "devices",
     "vulkan_transfers": "devices",
+    "small_leaves": "trees",
+    "many_leaves": "trees",
+    "model_to_device": "trees",
+    "operator_call": "trees",
 }
 _PACKAGES = ("numpy", "torch", "safetensors", "tensordict", "iceoryx2", "vulkan", "wgpu")
 

@@ -13,7 +13,7 @@ from benchmarks.raw_vulkan import Raw
 from benchmarks.timing import Contender, check_equal, expect_faster, expect_within, race, report
 from benchmarks.webgpu import STORAGE, Wgpu
 
-_GLSL = """#version 450
+COUNT_GLSL = """#version 450
 layout(local_size_x = 64) in;
 layout(binding = 0) buffer Counts { uint counts[]; };
 void main() { counts[gl_GlobalInvocationID.x] += 1; }
@@ -78,7 +78,7 @@ def vulkan_transfers(rounds: int) -> None:
                     expect_within(times, 1.15, "raw")
 
 
-def _counter(name: str, run: Callable[[], Any], read: Callable[[], Any], step: int) -> Contender:
+def counter(name: str, run: Callable[[], Any], read: Callable[[], Any], step: int) -> Contender:
     """Each turn must add `step` to every item."""
     expected = 0
 
@@ -92,7 +92,7 @@ def _counter(name: str, run: Callable[[], Any], read: Callable[[], Any], step: i
 
 def vulkan_launches(rounds: int) -> None:
     device, raw, peer = setting(False)
-    kernel, stream = device.kernel(glsl=_GLSL), device.stream()
+    kernel, stream = device.kernel(glsl=COUNT_GLSL), device.stream()
     once, often = device.zeros(64, np.uint32), device.zeros(64, np.uint32)
     with stream.capture() as capture:
         for _ in range(100):
@@ -107,11 +107,11 @@ def vulkan_launches(rounds: int) -> None:
         stream.synchronize()
 
     for run, tensor, count, repeats in ((launch, once, 1, 300), (replay, often, 100, 20)):
-        raw_run, view = raw.launches(_GLSL, 256, count)
+        raw_run, read = raw.launches(COUNT_GLSL, 256, count)
         contenders = [
-            _counter("plughal", run, tensor.numpy, count * repeats),
-            _counter("raw", raw_run, functools.partial(view.view, np.uint32), count * repeats),
-            _counter("wgpu", *peer.launches(_WGSL, 256, count), count * repeats),
+            counter("plughal", run, tensor.numpy, count * repeats),
+            counter("raw", raw_run, read, count * repeats),
+            counter("wgpu", *peer.launches(_WGSL, 256, count), count * repeats),
         ]
         times = race(contenders, rounds, repeats)
         if count == 1:

@@ -1,7 +1,10 @@
-"""The floor: Vulkan calls on prebuilt structs, with no checks. The backend's code only sets up."""
+"""Raw Vulkan calls, on one thread, with prebuilt structs. The backend's code only sets up."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 from hal.plugin import Program
 from hal.spirv.reflection import reflect
@@ -48,9 +51,9 @@ class Raw:
 
         return write, run
 
-    def transfers(self, nbytes: int) -> dict[str, Callable[..., Any]]:
+    def transfers(self, nbytes: int, tensor: Any = None) -> dict[str, Callable[..., Any]]:
         """Functions that move an array of bytes: up, down into `out`, and up and back."""
-        tensor = allocate(self.device, nbytes, "device", False, self._staged)
+        tensor = tensor or allocate(self.device, nbytes, "device", False, self._staged)
         there, back = (allocate(self.device, nbytes, "host", False, True) for _ in range(2))
         region = ffi.new("VkBufferCopy *", (0, 0, nbytes))
 
@@ -84,18 +87,43 @@ class Raw:
 
         return {"up": mover(send), "down": mover(fetch), "both": mover(both)}
 
+    def one_copy(self, data: Any) -> tuple[Callable[[], Any], Callable[[], Any]]:
+        """A function that copies bytes to the device just once, and one that reads them back.
+
+        Where that is the device's copy, they lie ready in memory that it can reach.
+        """
+        tensor = allocate(self.device, data.nbytes, "device", False, self._staged)
+        moves = self.transfers(data.nbytes, tensor)
+        if tensor.view is None:
+            ready = allocate(self.device, data.nbytes, "host", False, True)
+            ready.view[...] = data
+            region = ffi.new("VkBufferCopy *", (0, 0, data.nbytes))
+            write, run = self._recorder(
+                lambda commands: lib.vkCmdCopyBuffer(
+                    commands, ready.buffer, tensor.buffer, 1, region
+                ),
+                OFTEN,
+            )
+            write()
+        else:
+            run = functools.partial(moves["up"], data, None)
+        return run, lambda: moves["down"](None, np.empty_like(data))
+
     def launches(self, glsl: str, nbytes: int, count: int) -> tuple[Callable[[], None], Any]:
-        """A function that runs `count` launches on one buffer and waits, and that buffer's bytes.
+        """A function that runs `count` launches on one buffer and waits, and one that reads it.
 
         One launch is recorded each time. Several are recorded once.
         """
         code = compile_glsl(glsl)
         program = Program(form="spirv", code=code, interface=reflect(code, None))
-        kernel, memory = (
-            Kernel(self.device, program, {}),
-            allocate(self.device, nbytes, "host", False, True),
-        )
-        memory.view[...] = 0
+        kernel = Kernel(self.device, program, {})
+        memory = allocate(self.device, nbytes, "device", False, self._staged)
+        moves = self.transfers(nbytes, memory)
+        moves["up"](0, None)
+
+        def read() -> Any:
+            return moves["down"](None, np.empty(nbytes, np.uint8)).view(np.uint32)
+
         sets = Batch(self.device)._set_for(kernel.set_layout, ((memory, 0, nbytes),))
         groups = nbytes // 4 // kernel.workgroup[0]
 
@@ -110,13 +138,13 @@ class Raw:
         write, run = self._recorder(record, ONCE if count == 1 else OFTEN)
         if count > 1:
             write()
-            return run, memory.view
+            return run, read
 
         def write_and_run() -> None:
             write()
             run()
 
-        return write_and_run, memory.view
+        return write_and_run, read
 
 
 def _barrier(commands: Any) -> None:

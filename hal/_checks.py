@@ -2,7 +2,9 @@
 
 import math
 import numbers
+import operator
 import threading
+from typing import Any
 
 
 def check_timeout(name: str, seconds: object) -> float:
@@ -15,6 +17,16 @@ def check_timeout(name: str, seconds: object) -> float:
     if not limit >= 0:
         raise ValueError(f"{name} must be 0 or more seconds, or None for no limit, not {seconds}.")
     return math.inf if limit > threading.TIMEOUT_MAX else limit
+
+
+def check_count(name: str, count: Any) -> int:
+    try:
+        number = operator.index(count)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, not {count!r}.") from None
+    if number < 0:
+        raise ValueError(f"{name} must be 0 or more, not {number}.")
+    return number
 
 
 def check_public(method: str) -> None:

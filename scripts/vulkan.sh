@@ -2,7 +2,7 @@
 # no GPU, the validation layer, glslang and spirv-val, and fails if it cannot.
 
 has_vulkan() {
-    compgen -G '/usr/share/vulkan/icd.d/*.json' >/dev/null &&
+    compgen -G '/usr/share/vulkan/icd.d/lvp*.json' >/dev/null &&
         compgen -G '/usr/share/vulkan/explicit_layer.d/*validation.json' >/dev/null &&
         command -v glslangValidator >/dev/null && command -v spirv-val >/dev/null
 }

@@ -1,6 +1,5 @@
 """What the core does for any backend, seen from inside a simulated one. See also the suite."""
 
-import collections
 import gc
 import sys
 import threading
@@ -13,20 +12,6 @@ from hal.testing.comparing import assert_same
 from support.processes import forked, wait_until
 
 GRID = np.arange(12, dtype=np.int32).reshape(3, 4)
-
-
-def test_put_does_work_in_proportion_to_its_leaves(device):
-    def function_calls(leaves):
-        tree = {f"leaf {i}": np.ones(4 + i % 3) for i in range(leaves)}
-        events = collections.Counter()
-        sys.setprofile(lambda frame, event, argument: events.update([event]))
-        try:
-            device.put(tree)
-        finally:
-            sys.setprofile(None)
-        return events["call"] + events["c_call"]
-
-    assert function_calls(10_000) <= 10.5 * function_calls(1000)
 
 
 def test_an_event_orders_unrelated_work(lazy):
@@ -214,3 +199,35 @@ def test_a_forked_child_leaves_a_drivers_device_alone(lazy):
 def test_a_bad_pool_setting_is_refused(lazy, setting, value, error):
     with pytest.raises(error, match=setting):
         setattr(lazy[0].pool, setting, value)
+
+
+def test_a_backend_may_choose_the_order_that_a_spec_leaves_open(install_backend):
+    source = """
+from support.lazy_backend import LazyBackend
+from hal.plugin import hookimpl
+class Plugin(LazyBackend):
+    @hookimpl
+    def hal_layout(self, shape, dtype):
+        return (1, 0) if len(shape) == 2 else None
+"""
+    install_backend("columns", source=source)
+    with hal.open("columns") as device:
+        tensors = [*device.put([GRID, GRID[0]]), device.put(GRID, keep_order=True)]
+        assert [tensor.spec.order for tensor in tensors] == [(1, 0), (0,), (0, 1)]
+        assert device.transfers.get_bytes(tensors[0]) == GRID.tobytes("F")
+        assert_same(device.get(tensors), [GRID, GRID[0], GRID])
+
+
+def test_a_device_without_addresses_says_that_it_has_no_index_tables(lazy):
+    tensor = lazy[0].zeros(4, "u1")
+    tensor._claim.block.memory.address = None
+    with pytest.raises(ValueError, match="no index tables"):
+        lazy[0].transfers.index_table([tensor])
+
+
+def test_a_stream_that_is_never_waited_for_does_not_queue_without_end(lazy):
+    device, backend = lazy
+    tensor = device.empty(4, "u4")
+    for _ in range(10_000):
+        tensor._fill(b"\0", None)
+    assert sum(len(stream.pending) for stream in backend.streams) <= 8192

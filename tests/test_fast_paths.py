@@ -101,3 +101,12 @@ def test_a_small_read_is_done_again_if_the_tray_was_reused_meanwhile(lazy):
     monkeypatch = pytest.MonkeyPatch()
     monkeypatch.setattr(device._context, "wait", wait_and_interfere)
     assert_same(tensor.numpy(), np.arange(9))
+
+
+def test_put_lays_small_leaves_out_the_same_in_one_go_and_leaf_by_leaf(lazy):
+    device, _ = lazy
+    tree = [np.arange(size).astype(dtype) for size in (0, 1, 7, 999) for dtype in ("u1", ">f4")] * 2
+    tree = [array.copy() for array in tree * 300]
+    fast, plain = device.put(tree), device.put(tree, keep_order=True)
+    assert [(t._offset, t.spec) for t in fast] == [(t._offset, t.spec) for t in plain]
+    assert_same(device.get(fast), device.get(plain))

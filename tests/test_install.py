@@ -103,8 +103,14 @@ def test_one_setting_moves_the_examples_to_vulkan(request, tmp_path, monkeypatch
         printed = run(python, example, "--out", f"{backend}.png", cwd=tmp_path, quiet=True)
         assert f"on {backend}:0" in printed
         assert "Every pixel matches NumPy's" in printed
+        printed = run(python, ROOT / "examples/digit_reader.py", cwd=tmp_path, quiet=True)
+        assert f"On {backend}:0" in printed
+        assert (printed.count("replayed"), printed.count("recorded")) == (2, 4)
+        sure, right = map(int, re.search(r"500, .* (\d+), .* (\d+)", printed).groups())
+        assert 250 < 0.97 * sure < right <= sure < 500
+        assert "Every result matches NumPy's" in printed
     cartoon = pixels(tmp_path / "vulkan.png")
     assert np.array_equal(cartoon, pixels(tmp_path / "shm.png"))
     assert 0.02 < (cartoon[..., :3] == 0).all(axis=2).mean() < 0.2  # outlines, and not only those
-    for page in ("devices", "streams", "kernels"):
+    for page in ("devices", "streams", "kernels", "transfers", "operators"):
         run(python, "-c", code_of(ROOT / f"docs/{page}.md"), cwd=tmp_path, quiet=True)

@@ -153,7 +153,7 @@ def test_a_wrapper_sees_every_hook(install_backend):
         assert (hal.bundles(), hal.gc()) == ([], 0)
         with pytest.raises(hal.NotFoundError):
             host_hooks().hal_connect("plughal-test-nobody")
-    assert seen == HOOKS
+    assert seen == HOOKS - {"hal_layout"}  # which neither backend has
 
 
 def test_wrapping_reaches_an_open_device_and_then_costs_nothing():

@@ -126,3 +126,67 @@ def test_no_thread_outlives_its_device():
 def test_a_form_of_the_wrong_type_is_refused(device, forms):
     with pytest.raises(TypeError, match=f"{next(iter(forms))} must be"):
         device.kernel(**{"python": len, **forms})
+
+
+@pytest.mark.parametrize("work", ["launch", "read", "callback"])
+def test_interrupts_at_random_moments_leave_no_lock_held_and_no_count_wrong(work):
+    code = f"""
+        import random, threading
+        sys.unraisablehook = lambda _: None  # an interrupt inside a finalizer
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        device, chance = hal.open("shm"), random.Random(0)
+        stream, small, large = device.stream(), device.zeros(4, "u4"), device.zeros(1 << 21, "u1")
+        idle, slow = device.kernel(python=len), lambda t: (time.sleep(0.05), t.fill(42))
+        work = {{
+            "launch": lambda: stream.launch(idle, 1, writes=small),
+            "read": large.numpy,
+            "callback": lambda: (stream.callback(int), small.numpy(stream=stream)),
+        }}[{work!r}]
+        interrupts = []  # whose tracebacks keep their frames alive
+        while len(interrupts) < 300:
+            try:
+                signal.setitimer(signal.ITIMER_REAL, chance.uniform(2e-5, 6e-4))
+                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                    work()
+            except (KeyboardInterrupt, RuntimeError) as interrupt:  # the second from Thread.start
+                interrupts.append(interrupt)
+            stream.synchronize(30)
+
+        def finish():
+            stream.launch(device.kernel(python=slow), 1, writes=small)
+            print(small.numpy()[0])
+            device.close()
+
+        (thread := threading.Thread(target=finish)).start()
+        thread.join()
+    """
+    assert run_python(code) == "42\n"
+
+
+def test_a_signal_handler_may_close_the_device_during_a_large_read(device, gate):
+    kernel, _, release = gate
+    tensor = device.zeros(4 << 20, "u1")
+    device.stream().launch(kernel, 1, writes=tensor)
+
+    def handle(*_):
+        device.close()
+        release.set()
+        raise SystemExit
+
+    previous = signal.signal(signal.SIGUSR1, handle)
+    try:
+        with pytest.raises(SystemExit):  # noqa: PT012
+            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGUSR1)).start()
+            tensor.numpy()
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert tensor.freed
+
+
+def test_work_runs_in_the_callers_thread_when_no_other_can_be_started(device, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        assert not device.zeros(2 << 20, "u1").numpy().any()

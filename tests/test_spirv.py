@@ -10,6 +10,7 @@ import pytest
 
 import hal
 from hal.spirv import tools
+from hal.spirv.module import RefusalError
 from hal.spirv.reflection import reflect
 
 pytestmark = [
@@ -81,6 +82,33 @@ def test_what_a_launch_cannot_feed_is_refused(declaration, message):
         reflect(with_buffer(declaration), None)
 
 
+@pytest.mark.parametrize(
+    "size", ["N >> 1", "N % 7", "1 << N / 4", "N | 1", "-N + 100", "N > 4 ? 9 : 2"]
+)
+def test_sizes_are_worked_out_from_specialization_constants(size):
+    source = f"""layout(constant_id = 0) const int N = 16; layout(local_size_x = 1) in;
+        shared int tile[{size}]; void main() {{ tile[0] = 1; }}"""
+    expected = 9 if "?" in size else eval(size.replace("/", "//"), {"N": 16})
+    assert reflect(spirv(source), None).shared_bytes == 4 * expected
+
+
+@pytest.mark.parametrize(
+    ("member", "shape", "dtype", "message"),
+    [
+        ("vec3 a[]", (4, 3), "f4", "rows of 3.*vec3"),
+        ("vec4 a[]", 6, "f4", "whole elements of 16 bytes"),
+        ("uint a[]", 7, "u1", "whole elements of 4 bytes"),
+        ("mat3 a", (3, 3), "f4", "36 bytes.*needs 44"),
+    ],
+)
+def test_a_tensor_that_lacks_its_buffers_padding_is_refused(member, shape, dtype, message):
+    code = with_buffer(f"layout(binding = 0) buffer B {{ {member}; }};")
+    with hal.open("shm") as device:
+        kernel = device.kernel(python=len, spirv=code)
+        with pytest.raises(ValueError, match=message):
+            device.stream().launch(kernel, 1, writes=device.empty(shape, dtype))
+
+
 def test_a_wrong_entry_point_is_refused():
     with pytest.raises(ValueError, match=r"entry points \['main'\]"):
         reflect(spirv(SCALE), "other")
@@ -112,7 +140,7 @@ def test_a_damaged_module_is_read_or_refused_and_nothing_else():
             damaged[at] = chance.choice([0, 2**32 - 1, chance.randrange(90), chance.choice(words)])
         try:
             reflect(damaged.tobytes(), None)
-        except ValueError:
+        except RefusalError:
             refused += 1
     assert refused > 2000
 

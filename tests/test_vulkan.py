@@ -11,6 +11,7 @@ import hal
 from hal.device.timeline import Timeline
 from hal.spirv.tools import compile_glsl
 from hal.testing.comparing import assert_same
+from hal.testing.watching import hook_calls
 from support.processes import open_descriptors, run_python
 from support.variants import prepare, validation_messages
 
@@ -198,8 +199,45 @@ def test_kernels_use_small_and_large_number_types(device):
     )
     a, b, c = device.put([np.array([1, 2, 255], "u1"), np.full(3, 0.5, "f2"), np.zeros(3)])
     kernel = device.kernel(glsl=source)
-    device.stream().launch(kernel, 3, reads=[a, b], writes=c, scalars=[True, 1 << 40])
+    device.stream().launch(kernel, 3, reads=[a, b], writes=c, scalars=[np.True_, 1 << 40])
     assert (c.numpy() - (1 << 40)).tolist() == [1.5, 2.5, 255.5]
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_one_tensor_may_be_two_written_buffers_at_any_offset(device, start):
+    buffers = (
+        "layout(binding = 0) buffer O { uint o[]; }; layout(binding = 1) buffer A { uint a[]; };"
+    )
+    kernel = device.kernel(glsl=glsl(buffers, "uint i = gl_GlobalInvocationID.x; o[i] = 2 * a[i];"))
+    tensor, stream = device.put(np.ones(8, "u4")), device.stream()
+    stream.launch(kernel, 4, writes=[tensor[start : start + 4]] * 2)
+    assert tensor[start : start + 5].numpy().tolist() == [2, 2, 2, 2, 1]
+    if device._context.limits.alignment > 4:
+        with pytest.raises(ValueError, match="overlap"):
+            stream.launch(kernel, 4, writes=[tensor[:4], tensor[1:5]])
+
+
+def test_a_written_slice_that_ends_inside_a_word_is_bound_apart_from_its_neighbours(device):
+    source = glsl(
+        """#extension GL_EXT_shader_explicit_arithmetic_types : require
+        layout(binding = 0) buffer A { uint8_t a[]; };""",
+        "a[gl_GlobalInvocationID.x] = uint8_t(1);",
+    )
+    tensor = device.zeros(8, "u1")
+    with hook_calls("copy") as copies:
+        device.stream().launch(device.kernel(glsl=source), 8, writes=tensor[:5])
+    assert (len(copies), tensor.numpy().tolist()) == (2, [1] * 5 + [0] * 3)
+
+
+def test_a_kernel_that_follows_addresses_needs_an_index_table(device, kernels):
+    with pytest.raises(ValueError, match="index table"):
+        device.stream().launch(kernels["step_all"], 1, writes=device.zeros(2, "u8"), scalars=[0, 0])
+
+
+def test_spirv_that_is_too_new_is_named_as_such(device):
+    code = compile_glsl(glsl(""))
+    with pytest.raises(ValueError, match=r"SPIR-V 1\.6.*vulkan1\.2"):
+        device.kernel(spirv=code[:5] + b"\6" + code[6:])
 
 
 def test_malformed_spirv_never_reaches_the_driver(device, monkeypatch):

@@ -9,7 +9,7 @@ from bisect import bisect_left, insort
 from typing import TypeAlias, get_args
 
 from hal.errors import OutOfMemoryError
-from hal.plugin import HookSpecs, Kind, Memory
+from hal.plugin import Bytes, HookSpecs, Kind, Memory
 
 #: No device asks for a coarser alignment of a binding, or of a flush.
 GRAIN = 256
@@ -20,12 +20,14 @@ _serials = itertools.count()
 class Chunk:
     """One allocation of the backend's."""
 
-    __slots__ = ("gap_from", "gap_until", "kind", "memory", "nbytes", "serial")
+    __slots__ = ("borrowed", "gap_from", "gap_until", "kind", "memory", "nbytes", "serial")
 
     def __init__(self, memory: Memory, kind: Kind, nbytes: int) -> None:
         self.memory = memory
         self.kind = kind
         self.nbytes = nbytes
+        #: If it is host memory that was registered, and no part of the pool: an array over it.
+        self.borrowed: object = None
         self.serial = next(_serials)
         #: Each gap's size, by where it starts and by where it stops.
         self.gap_from: dict[int, int] = {}
@@ -79,8 +81,20 @@ class Allocator:
         self.reserved += nbytes
         return self._cut(chunk, 0, size, nbytes)
 
+    def borrow(self, array: Bytes) -> Piece | None:
+        """Return a piece over shared host memory, if the backend can read that in place."""
+        if (memory := self._hooks.hal_register(array)) is None:
+            return None
+        chunk = Chunk(memory, "host", 0)
+        chunk.borrowed = array
+        self.chunks.add(chunk)
+        return chunk, 0, 0
+
     def give(self, piece: Piece) -> None:
         chunk, offset, size = piece
+        if chunk.borrowed is not None:
+            self.release(chunk)
+            return
         self.in_use -= size
         if after := chunk.gap_from.get(offset + size):
             self._remove_gap(chunk, offset + size, after)
@@ -114,10 +128,13 @@ class Allocator:
         self.chunks.remove(chunk)
         self.reserved -= chunk.nbytes
         self._hooks.hal_free(chunk.memory)
+        chunk.borrowed = None
 
     def _chunk_size(self) -> int:
         # Chunks grow with the pool, since a driver may allow only 4,096 allocations.
-        return min(max(1 << (self.reserved // 16).bit_length(), _MIN_CHUNK), _MAX_CHUNK)
+        size = min(max(1 << (self.reserved // 16).bit_length(), _MIN_CHUNK), _MAX_CHUNK)
+        # Under a small limit, one kind of memory must leave room for the others.
+        return size if self.limit is None else min(size, self.limit // (8 * GRAIN) * GRAIN)
 
     def _cut(self, chunk: Chunk, offset: int, size: int, room: int) -> Piece:
         if room > size:

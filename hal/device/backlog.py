@@ -2,21 +2,38 @@
 
 No backend is asked to wait for the host: on a driver with one queue, that would stop every stream,
 and the callback's own transfers too. So each stream with a callback pending has a *lane* here, with
-a thread that hands its entries on in order. Entries are numbered in program order, and one waits
-only for lower numbers, so they cannot deadlock.
+a thread that hands its entries on in order. Entries are numbered in program order, across devices,
+and one waits only for lower numbers, so they cannot deadlock.
+
+`threading.Condition` and `contextlib` are not used: Ctrl-C inside either can leave a lock held.
 """
 
-import contextlib
 import itertools
 import math
 import threading
-from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-#: Bytes of an allocation: the allocation, a start and a stop.
+from hal.device.history import History
+
+#: Bytes of a block: the block, a start and a stop.
 _Spans: TypeAlias = Sequence[tuple[Any, int, int]]
+
+#: How long a wait lasts if Ctrl-C kept another thread from ending it.
+_RECHECK_SECONDS = 0.5
+next_number = itertools.count(1).__next__
+
+
+class _Position(threading.local):
+    #: The number of the callback that this thread is running, and the stream of its lane.
+    number: float = math.inf
+    timeline: Any = None
+
+
+position = _Position()
 
 
 @dataclass(slots=True)
@@ -25,122 +42,191 @@ class Entry:
     action: Callable[[], None] | None
     reads: _Spans = ()
     writes: _Spans = ()
-    #: Another lane, and the last of its entries that must go first.
+    #: Another stream, and the last of its lane's entries that must go first.
     after: tuple[Hashable, float] | None = None
-    number: float = 0
+    number: int = 0
+    #: The last entry of each lane that it conflicts with.
+    conflicts: dict[Any, int] = field(default_factory=dict)
 
 
-class _Lane:
-    def __init__(self) -> None:
+class Lane:
+    """A stream's entries, or one entry for a thread's use of some memory in place."""
+
+    def __init__(self, user: int | None = None) -> None:
         self.entries: deque[Entry] = deque()
-        self._read: Counter[object] = Counter()
-        self._written: Counter[object] = Counter()
+        #: The thread, for the second kind.
+        self.user = user
+        #: The number of the last entry that has gone, under the two names that a history asks for.
+        self.finished = self.sound = 0
+        self.waiters: list[Any] = []
 
-    def append(self, entry: Entry) -> None:
-        self._read.update(span[0] for span in entry.reads)
-        self._written.update(span[0] for span in entry.writes)
-        self.entries.append(entry)
-
-    def remove_first(self) -> None:
-        entry = self.entries.popleft()
-        for counts, spans in ((self._read, entry.reads), (self._written, entry.writes)):
-            for block, _, _ in spans:
-                counts[block] -= 1
-                if not counts[block]:
-                    del counts[block]
-
-    def conflicts(self, number: float, reads: _Spans, writes: _Spans) -> bool:
-        if not any(span[0] in self._written for span in (*reads, *writes)) and not any(
-            span[0] in self._read for span in writes
-        ):
-            return False
-        for entry in self.entries:
-            if entry.number >= number:
-                break
-            if _overlap(entry.writes, (*reads, *writes)) or _overlap(entry.reads, writes):
-                return True
-        return False
-
-
-def _overlap(these: _Spans, those: _Spans) -> bool:
-    return any(a[0] is b[0] and a[1] < b[2] and b[1] < a[2] for a in these for b in those)
+    def wake(self) -> None:
+        while self.waiters:
+            self.waiters.pop().release()
 
 
 class Backlog:
-    """All but `turn` is called under the lock."""
+    """`wait`, `drain` and `with_turn` take the lock. The rest is called under it."""
 
     def __init__(self, lock: Any) -> None:
         #: Empty nearly always, and then nothing else here is needed.
-        self.lanes: dict[Hashable, _Lane] = {}
-        self._changed = threading.Condition(lock)
-        self._numbers = itertools.count(1)
+        self.lanes: dict[Hashable, Lane] = {}
+        self._lock = lock
 
-    def next_number(self) -> int:
-        return next(self._numbers)
+    def ahead(self, key: Hashable, number: float) -> Lane | None:
+        """A stream's lane, if that has an entry before `number`."""
+        lane = self.lanes.get(key)
+        return lane if lane and lane.entries and lane.entries[0].number < number else None
 
-    def holds(self, key: Hashable, number: float, reads: _Spans = (), writes: _Spans = ()) -> bool:
-        """Must work with this number, for this lane, wait for any entry?"""
-        own = self.lanes.get(key)
-        if own is not None and own.entries and own.entries[0].number < number:
-            return True
-        others = (lane for lane in self.lanes.values() if lane is not own)
-        return bool(reads or writes) and any(o.conflicts(number, reads, writes) for o in others)
+    def blocker(self, key: Hashable, number: float, entry: Entry) -> Lane | None:
+        """A lane that work with this number, on this stream, must wait for."""
+        found = self.ahead(key, number) or self._awaited(entry)
+        if found or not (entry.reads or entry.writes):
+            return found
+        if number == math.inf:
+            return next((lane for lane, n in _conflicts(entry).items() if n > lane.finished), None)
+        # A callback's work comes before some of the entries, which the histories cannot tell apart.
+        for lane in list(self.lanes.values()):
+            earlier = itertools.takewhile(lambda other: other.number < number, lane.entries)
+            if any(_clash(entry, other) for other in earlier):
+                return lane
+        return None
 
-    def wait(self, is_over: Callable[[], bool], timeout: float = math.inf) -> bool:
-        return self._changed.wait_for(is_over, None if timeout == math.inf else timeout)
+    def wait(self, attempt: Callable[[], Lane | None], timeout: float = math.inf) -> bool:
+        """Repeat `attempt` under the lock, until it names no lane to wait for."""
+        deadline = time.monotonic() + timeout
+        while True:
+            with self._lock:
+                if (lane := attempt()) is None:
+                    return True
+                if (left := deadline - time.monotonic()) <= 0:
+                    return False
+                (waiter := threading.Lock()).acquire()
+                lane.waiters.append(waiter)
+            if not waiter.acquire(timeout=min(left, _RECHECK_SECONDS)):
+                with self._lock:
+                    lane.waiters = [each for each in lane.waiters if each is not waiter]
 
     def drain(self) -> None:
         """Wait for the entries that there are now."""
-        number = self.next_number()
-        self.wait(lambda: not any(self.holds(key, number) for key in self.lanes))
+        number = next_number()
+        self.wait(lambda: self._first_ahead(number))
+
+    def progress(self, timeout: float) -> bool:
+        """Wait for any one entry that comes before this thread, and say whether one went."""
+        with self._lock:
+            lanes = [
+                lane for key, lane in list(self.lanes.items()) if self.ahead(key, position.number)
+            ]
+            if not (lanes := [lane for lane in lanes if lane.user is None]):
+                return False
+            lane = min(lanes, key=lambda each: each.entries[0].number)
+            number = lane.entries[0].number
+        return self.wait(lambda: lane if lane.finished < number else None, timeout)
 
     def add(self, key: Hashable, entry: Entry) -> None:
-        entry.number = self.next_number()
         lane = self.lanes.get(key)
         if lane is None:
-            lane = _Lane()
+            lane = Lane()
             # It cannot begin before the caller lets go of the lock.
             threading.Thread(
                 target=self._serve, args=(key, lane), name="hal-callbacks", daemon=True
             ).start()
             self.lanes[key] = lane
-        lane.append(entry)
+        entry.number, entry.conflicts = next_number(), _conflicts(entry)
+        lane.entries.append(entry)
+        mark: Any = {lane: entry.number}
+        for spans, note in ((entry.reads, History.note_read), (entry.writes, History.note_write)):
+            for block, start, stop in spans:
+                block.held = block.held or History(block.nbytes)
+                note(block.held, start, stop, mark)
 
-    @contextlib.contextmanager
-    def turn(self, key: Hashable, number: float, reads: _Spans, writes: _Spans) -> Iterator[None]:
-        """Wait for earlier entries, then hold back all that conflict for the length of a block."""
-        lane = _Lane()
+    def with_turn(self, key: Hashable, entry: Entry) -> None:
+        """Wait for earlier entries, then run this one's action, holding back all that conflicts."""
+        turn, number = Lane(threading.get_ident()), position.number
+        turn.entries.append(entry)
+        if number == math.inf:  # so as not to wait for what other threads add meanwhile
+            with self._lock:
+                latest, entry.conflicts = next_number(), _conflicts(entry)
+
+        def attempt() -> Lane | None:
+            if number == math.inf:
+                lane = self.ahead(key, latest) or self._awaited(entry)
+            else:
+                lane = self.blocker(key, number, entry)
+            if lane is None:
+                self.lanes[turn] = turn
+            return lane
+
+        assert entry.action is not None
         try:
-            with self._changed:
-                entry = Entry(None, reads, writes, number=min(number, self.next_number()))
-                lane.append(entry)
-                self.lanes[lane] = lane
-                self.wait(lambda: not self.holds(key, entry.number, reads, writes))
-                entry.number = 0
-            yield
+            self.wait(attempt)
+            entry.action()
         finally:
-            with self._changed:
-                self.lanes.pop(lane, None)
-                self._changed.notify_all()
+            self.lanes.pop(turn, None)
+            with self._lock:
+                turn.wake()
 
-    def _serve(self, key: Hashable, lane: _Lane) -> None:
-        def is_due() -> bool:
-            entry = lane.entries[0]
-            if entry.after is not None and self.holds(entry.after[0], entry.after[1] + 1):
-                return False
-            return not self.holds(key, entry.number, entry.reads, entry.writes)
+    def is_users_turn(self) -> bool:
+        return any(lane.user == threading.get_ident() for lane in list(self.lanes.values()))
 
+    def _first_ahead(self, number: float) -> Lane | None:
+        return next(filter(None, (self.ahead(key, number) for key in list(self.lanes))), None)
+
+    def _awaited(self, entry: Entry) -> Lane | None:
+        """A lane that it is known to follow, or a thread's turn that is in its way."""
+        if entry.after is not None and (lane := self.ahead(entry.after[0], entry.after[1] + 1)):
+            return lane
+        for earlier, number in entry.conflicts.items():
+            if number > earlier.finished:
+                found: Lane = earlier
+                return found
+        if entry.reads or entry.writes:
+            for lane in list(self.lanes.values()):
+                if lane.user is not None and _clash(entry, lane.entries[0]):
+                    return lane
+        return None
+
+    def _serve(self, key: Hashable, lane: Lane) -> None:
         while True:
-            with self._changed:
+            with self._lock:
                 if not lane.entries:
                     if self.lanes.get(key) is lane:
                         del self.lanes[key]
-                    self._changed.notify_all()
                     return
-                self.wait(is_due)
+            self.wait(lambda: self._awaited(lane.entries[0]))
             if action := lane.entries[0].action:
                 action()
             del action
-            with self._changed:
-                lane.remove_first()
-                self._changed.notify_all()
+            with self._lock:
+                entry = lane.entries.popleft()
+                entry.action = None  # which may refer to the entry
+                lane.finished = lane.sound = entry.number
+                del entry
+                lane.wake()
+
+
+def _conflicts(entry: Entry) -> dict[Any, int]:
+    found: dict[Any, int] = {}
+    for spans, writing in ((entry.reads, False), (entry.writes, True)):
+        for block, start, stop in spans:
+            if block.held is not None:
+                for lane, number in block.held.conflicts(start, stop, writing).items():
+                    found[lane] = max(number, found.get(lane, 0))
+    return found
+
+
+def _clash(one: Entry, other: Entry) -> bool:
+    return (
+        _overlap(one.writes, other.writes)
+        or _overlap(one.writes, other.reads)
+        or _overlap(one.reads, other.writes)
+    )
+
+
+def _overlap(these: _Spans, those: _Spans) -> bool:
+    if not (these and those):
+        return False
+    shared = {span[0] for span in these}.intersection(span[0] for span in those)
+    these, those = ([span for span in spans if span[0] in shared] for spans in (these, those))
+    return any(a[0] is b[0] and a[1] < b[2] and b[1] < a[2] for a in these for b in those)

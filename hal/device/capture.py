@@ -1,9 +1,9 @@
 """Recording a run of commands once, to replay it with one call."""
 
-from collections import defaultdict
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
-from hal.device.commands import Command, issue, submit
+from hal.device.backlog import position
+from hal.device.commands import Command, inputs_of, issue, joined, submit
 from hal.device.context import Block, Context, Handle, Span
 from hal.device.history import History
 from hal.device.timeline import Timeline
@@ -50,7 +50,7 @@ class Capture:
                 raise RuntimeError("A capture is made once. Call stream.capture() for another.")
             if timeline.captured is not None:
                 raise RuntimeError("The stream is being captured already. Use another stream.")
-            if context.caller.callback_timeline is timeline:
+            if position.timeline is timeline:
                 raise RuntimeError("A callback cannot capture its own stream. Use another stream.")
             self._state, timeline.captured = "open", []
         self._outer, context.caller.timeline = context.caller.timeline, timeline
@@ -109,7 +109,8 @@ def _record(context: Context, commands: list[Command]) -> Command:
         # The barriers inside a recording depend on nothing outside it.
         timeline = Timeline(context.hooks, handle)
         for reads, writes, hook, arguments, _ in commands:
-            for block, start, stop in reads:
+            # A barrier's tensors are only waited for.
+            for block, start, stop in inputs_of(hook, reads, writes) if hook else writes:
                 inputs.extend((block, *part) for part in past_of(block).unwritten(start, stop))
             own_reads, own_writes = (
                 [(past_of(block), start, stop) for block, start, stop in spans]
@@ -119,19 +120,5 @@ def _record(context: Context, commands: list[Command]) -> Command:
 
     recording = context.hooks.hal_capture(record)
     keeper = _Recording(context, context.own(recording), commands)
-    outputs = [span for command in commands for span in command[1]]
-    return _joined(inputs), _joined(outputs), "hal_replay", (recording,), keeper
-
-
-def _joined(spans: list[Span]) -> list[Span]:
-    ranges: defaultdict[Block, list[tuple[int, int]]] = defaultdict(list)
-    for block, start, stop in spans:
-        ranges[block].append((start, stop))
-    joined: list[Span] = []
-    for block, parts in ranges.items():
-        for start, stop in sorted(parts):
-            if joined and joined[-1][0] is block and start <= joined[-1][2]:
-                joined[-1] = block, joined[-1][1], max(stop, joined[-1][2])
-            else:
-                joined.append((block, start, stop))
-    return joined
+    outputs = [span for command in commands if command[2] for span in command[1]]
+    return joined(inputs), joined(outputs), "hal_replay", (recording,), keeper

@@ -3,12 +3,15 @@
 import functools
 import math
 import operator
-from typing import Any
+from typing import Any, cast, get_args
 
 import numpy as np
 
+from hal.plugin import Kind
 from hal.tree.arrays import Array, Shape, as_numpy
 from hal.tree.dtypes import encode_dtype, is_extension
+
+_KINDS = get_args(Kind)
 
 
 def as_shape(shape: Any) -> Shape:
@@ -19,6 +22,12 @@ def as_shape(shape: Any) -> Shape:
         return tuple(map(operator.index, sizes))
     except TypeError:
         raise TypeError(f"A shape is an int or a tuple of ints, not {shape!r}.") from None
+
+
+def as_kind(kind: Any) -> Kind:
+    if not isinstance(kind, str) or kind not in _KINDS:
+        raise ValueError(f"kind must be one of {_KINDS}, not {kind!r}.")
+    return cast(Kind, kind)
 
 
 def device_dtype(dtype: Any) -> np.dtype[Any]:
@@ -47,7 +56,7 @@ def _checked_dtype(dtype: Any) -> np.dtype[Any]:
 _named_dtype = functools.lru_cache(maxsize=256)(_checked_dtype)
 
 
-def as_source(source: Any, shape: Shape, dtype: np.dtype[Any]) -> Array:
+def as_source(source: Any, shape: Shape | None, dtype: np.dtype[Any]) -> Array:
     """Return `source` as an array of this dtype. Refuse another shape, or a loss of data."""
     try:
         array = np.asarray(source) if isinstance(source, np.generic) else as_numpy(source, {})
@@ -55,7 +64,7 @@ def as_source(source: Any, shape: Shape, dtype: np.dtype[Any]) -> Array:
         raise TypeError(f"The source {error}") from None
     if array is None:
         raise TypeError(f"The source must be an array, not {type(source).__name__}.")
-    if array.shape != shape:
+    if shape is not None and array.shape != shape:
         raise ValueError(
             f"The source has shape {array.shape}, but the tensor has {shape}. "
             "Reshape one, or write to a slice."

@@ -1,20 +1,24 @@
 """Queueing a command after all that it conflicts with, and the copies and fills made that way."""
 
+import contextlib
 import math
 import sys
 import time
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from hal.device.backlog import Entry
+from hal.device.backlog import Entry, Lane, next_number, position
 from hal.device.context import Block, Context, Span
+from hal.device.failures import detach
 from hal.device.history import History
 from hal.device.timeline import Timeline
 from hal.errors import DeviceLostError
 
 _Spans: TypeAlias = Sequence[tuple[History, int, int]]
+_Span = TypeVar("_Span", bound=tuple[History, int, int])
 #: What it reads and writes; its hook, or None for a barrier; the hook's arguments after the
 #: stream; and whatever else must live until it has been handed to the backend.
 Command: TypeAlias = tuple[Sequence[Span], Sequence[Span], str | None, tuple[Any, ...], object]
@@ -24,36 +28,59 @@ _SEED_BYTES = 16 << 10
 _MULTIPLIER = 64
 #: The host copies up to this much while holding the device's lock.
 BRIEF_BYTES = 1 << 20
+#: A stream has at most two rounds of this much queued, unless a callback holds it up: its staged
+#: bytes, and some for each command.
+_ROUND_BYTES, _COMMAND_BYTES = 4 << 20, 1 << 10
 _ENDIAN = sys.byteorder
 
 
 def submit(context: Context, timeline: Timeline, command: Command) -> None:
     """Queue a command, hold it back for a callback, or capture it."""
-    reads, writes = command[:2]
+    reads, writes, hook, arguments, _ = command
     with context.lock:
         if context.refusal is not None:
             context.check_open()
-        if timeline.captured is not None and context.caller.callback_timeline is not timeline:
+        if timeline.captured is not None and position.timeline is not timeline:
             timeline.captured.append(command)
             return
-        if not (context.backlog.lanes or context.exports):
+        if is_simple := not (context.backlog.lanes or context.exports):
             try:
-                issue(timeline, reads, writes, command[2], command[3])
+                issue(timeline, reads, writes, hook, arguments)
             except DeviceLostError as error:
                 context.note_loss(error)
                 raise
-            return
+    if not is_simple:
         in_order(context, timeline, Entry(lambda: issue(timeline, *command[:4]), reads, writes))
-        if not any(span[0].exports for span in (*reads, *writes)):
-            return
-    finish(context, timeline)  # the library that holds the export will not wait for it
+        if any(span[0].exports for span in (*reads, *writes)):
+            finish(context, timeline)  # the library that holds the export will not wait for it
+    timeline.burden += _COMMAND_BYTES
+    if timeline.burden >= _ROUND_BYTES:
+        pace(context, timeline, 0)
+
+
+def pace(context: Context, timeline: Timeline, staged_bytes: int) -> None:
+    """Bound what a stream's queue takes: at the end of each round, wait for the one before."""
+    timeline.burden += staged_bytes
+    if timeline.burden >= _ROUND_BYTES:
+        earlier, timeline.checkpoint = timeline.checkpoint, checkpoint(context, timeline)
+        timeline.burden = 0
+        context.wait(timeline, earlier)
+
+
+def checkpoint(context: Context, timeline: Timeline) -> int:
+    """Start the work so far, with an event that covers no later work."""
+    with context.lock:
+        context.check_open()
+        if timeline.queued > timeline.finished:
+            timeline.point_after(timeline.queued)
+        return timeline.queued
 
 
 def issue(
     timeline: Timeline, reads: _Spans, writes: _Spans, hook: str | None, arguments: tuple[Any, ...]
 ) -> None:
     """Hand a command to the backend, behind the barrier or the waits that it needs."""
-    order(timeline, reads, writes)
+    order(timeline, inputs_of(hook, reads, writes), writes)
     if hook is None:
         timeline.barrier()
         return
@@ -78,26 +105,31 @@ def order(timeline: Timeline, reads: _Spans, writes: _Spans) -> None:
                 timeline.follow(other, command, False)
 
 
-def in_order(context: Context, timeline: Timeline, entry: Entry) -> None:
-    """Under the lock, run an entry's action now, or once the callbacks ahead of it have run."""
-    action, backlog, position = entry.action, context.backlog, context.caller.callback
-    assert action is not None
+def inputs_of(hook: str | None, reads: Sequence[_Span], writes: Sequence[_Span]) -> Sequence[_Span]:
+    """The bytes whose past matters to a command. A kernel may read what it writes."""
+    return (*reads, *writes) if hook == "hal_launch" else reads
 
-    def is_free() -> bool:
-        if entry.after is not None and backlog.holds(entry.after[0], entry.after[1] + 1):
-            return False
-        return not backlog.holds(timeline, position, entry.reads, entry.writes)
+
+def in_order(context: Context, timeline: Timeline, entry: Entry) -> None:
+    """Run an entry's action under the lock: now, or once the callbacks ahead of it have run."""
+    action, backlog, number = entry.action, context.backlog, position.number
+    assert action is not None
 
     def later() -> None:
         with context.lock:
             action()
 
-    if position != math.inf:  # a callback's commands take its place in the order
-        backlog.wait(is_free)
-    if is_free():
-        action()
-    else:
-        hold(context, timeline, entry, later)
+    def attempt() -> Lane | None:
+        context.check_open()
+        if (lane := backlog.blocker(timeline, number, entry)) is None:
+            action()
+        elif number == math.inf:
+            hold(context, timeline, entry, later)
+        else:  # a callback's commands take its place in the order
+            return lane
+        return None
+
+    backlog.wait(attempt)
 
 
 def hold(context: Context, timeline: Timeline, entry: Entry, work: Callable[[], object]) -> None:
@@ -107,27 +139,34 @@ def hold(context: Context, timeline: Timeline, entry: Entry, work: Callable[[], 
         try:
             work()
         except BaseException as error:
-            try:
+            with contextlib.suppress(Exception):  # the first failure is the one to keep
                 context.wait(timeline, timeline.queued)
-            except Exception:  # the first failure is the one to keep
-                pass
             with context.lock:
                 timeline.queued += 1
-                timeline.fail(timeline.queued, error)
+                timeline.fail(timeline.queued, detach(error))
 
     entry.action = guarded
     context.backlog.add(timeline, entry)
+
+
+@contextlib.contextmanager
+def as_callback(context: Context, timeline: Timeline, number: float) -> Iterator[None]:
+    """On a lane's thread, make this thread's commands take the place of that lane's entry."""
+    context.caller.timeline = position.timeline = timeline
+    position.number = number
+    try:
+        yield
+    finally:
+        del context.caller.timeline, position.timeline, position.number
 
 
 def finish(context: Context, timeline: Timeline, timeout: float = math.inf) -> bool:
     """Wait for all that is now on a stream, raise its failure, and say whether that was in time."""
     deadline = deadline_after(timeout)
     if context.backlog.lanes:
-        backlog = context.backlog
-        with context.lock:
-            number = min(context.caller.callback, backlog.next_number())
-            if not backlog.wait(lambda: not backlog.holds(timeline, number), timeout):
-                return False
+        number = min(position.number, next_number())
+        if not context.backlog.wait(lambda: context.backlog.ahead(timeline, number), timeout):
+            return False
     command = timeline.queued
     if not context.wait(timeline, command, deadline):
         return False
@@ -138,6 +177,21 @@ def finish(context: Context, timeline: Timeline, timeout: float = math.inf) -> b
 
 def deadline_after(timeout: float) -> float:
     return timeout if timeout == math.inf else time.monotonic() + timeout
+
+
+def joined(spans: Sequence[Span]) -> list[Span]:
+    """The same bytes, with spans that touch or overlap made one."""
+    ranges: defaultdict[Block, list[tuple[int, int]]] = defaultdict(list)
+    for block, start, stop in spans:
+        ranges[block].append((start, stop))
+    found: list[Span] = []
+    for block, parts in ranges.items():
+        for start, stop in sorted(parts):
+            if found and found[-1][0] is block and start <= found[-1][2]:
+                found[-1] = block, found[-1][1], max(stop, found[-1][2])
+            else:
+                found.append((block, start, stop))
+    return found
 
 
 def copy(context: Context, timeline: Timeline, source: Span, target: Span) -> None:
@@ -192,10 +246,17 @@ def _fill_by_copies(context: Context, timeline: Timeline, target: Span, item: by
 def staged(context: Context, nbytes: int, produce: Callable[[Any, int], None]) -> Block:
     """Return a new block of host memory, which `produce(view, offset)` has filled."""
     block = context.allocate(nbytes, "host")
-    with context.backlog.turn(None, math.inf, (), ()) if nbytes > BRIEF_BYTES else context.lock:
+
+    def write() -> None:
         context.check_open()  # and until this is over, closing waits
         produce(block.memory.view, block.offset)
         if not block.memory.coherent:
             with context.lock:
                 context.hooks.hal_flush(block.memory, block.offset, nbytes)
+
+    if nbytes > BRIEF_BYTES:
+        context.backlog.with_turn(None, Entry(write))
+    else:
+        with context.lock:
+            write()
     return block

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import heapq
 import itertools
 import math
@@ -14,18 +15,19 @@ from collections import deque
 from typing import Any, TypeAlias
 
 from hal.device.allocator import GRAIN, Allocator, Piece
-from hal.device.backlog import Backlog
+from hal.device.backlog import Backlog, position
 from hal.device.history import History
 from hal.device.timeline import Marks, Point, Timeline
 from hal.device.tray import TRAY_BYTES, Tray
 from hal.errors import ClosedError, DeviceLostError, HalError, OutOfMemoryError
-from hal.plugin import DeviceInfo, Kind, Limits
+from hal.plugin import Bytes, DeviceInfo, Kind, Limits
 from hal.plugin.dispatch import Hooks
 
 #: A wait in a driver may block signals, so it is cut up for Ctrl-C to get in.
 _SLICE_SECONDS = 0.02
 #: Freed pieces wait, for an allocation that can take one as it is, until they come to this much.
 _LINGERING_BYTES = 32 << 20
+_CALLBACK_PATIENCE_SECONDS = 2
 _is_finalizing = sys.is_finalizing
 _serials = itertools.count()
 
@@ -45,7 +47,7 @@ _Resource: TypeAlias = Piece | Handle | Timeline
 class Block(History):
     """A piece of device memory, with its history. It goes back to the pool when it is dropped."""
 
-    __slots__ = ("_context", "exports", "memory", "offset", "piece", "view")
+    __slots__ = ("_context", "exports", "held", "memory", "offset", "piece", "view")
 
     def __init__(self, context: "Context", piece: Piece, nbytes: int) -> None:
         History.__init__(self, nbytes)
@@ -55,6 +57,8 @@ class Block(History):
         self.view = memory.view if memory.coherent else None
         #: An item for each live DLPack export.
         self.exports: list[None] | None = None
+        #: The history of the backlog's entries, if any has touched it.
+        self.held: History | None = None
         self._context = context
 
     def __del__(self) -> None:
@@ -72,9 +76,6 @@ Span: TypeAlias = tuple[Block, int, int]
 class _Caller(threading.local):
     #: Where commands go when they are given no stream, inside a capture or a callback.
     timeline: Timeline | None = None
-    #: The backlog's number for the callback that this thread is running, and its stream.
-    callback: float = math.inf
-    callback_timeline: Timeline | None = None
 
 
 class Context:
@@ -96,7 +97,7 @@ class Context:
         #: Each has a token, and outlasts `close` until that is removed.
         self.exports: dict[object, Block] = {}
         self._waits: dict[object, Timeline] = {}
-        self._timelines: dict[Timeline, Handle] = {}
+        self._timelines: dict[Timeline, Handle | None] = {}
         self._handles: set[Handle] = set()
         #: What has been dropped, with the commands that must finish before it is destroyed. It then
         #: moves to the heap of a stream that it waits for.
@@ -127,12 +128,14 @@ class Context:
             return timeline
 
     def default_timeline(self) -> Timeline:
-        if self._default.failure is not None:
+        if self._default.is_doomed:
             # Users cannot replace this stream, so a failure stays only with the tensors it wrote.
             with self.lock:
-                if (failed := self._default).failure is not None:
+                if (failed := self._default).is_doomed:
                     self._default = Timeline(self.hooks, failed.handle)
                     self._timelines[self._default] = self._timelines[failed]
+                    self._timelines[failed] = None
+                    self.retire(failed)
         return self._default
 
     def wait(
@@ -197,6 +200,7 @@ class Context:
             with contextlib.suppress(OutOfMemoryError):
                 piece = allocator.take(size, kind) or allocator.grow(size, kind, exact=False)
                 return Block(self, piece, nbytes)
+        is_last_try = False
         while True:
             with self.lock:
                 self.check_open()
@@ -207,12 +211,23 @@ class Context:
                 try:
                     return Block(self, piece or allocator.grow(size, kind, exact=True), nbytes)
                 except OutOfMemoryError as error:
-                    if not (awaited := self._holding_memory()):
+                    if not (awaited := self._holding_memory()) and is_last_try:
                         raise OutOfMemoryError(
                             f"{error} The pool of {self.info.id} holds {allocator.reserved:,} "
                             f"bytes, of which {allocator.in_use:,} are in use."
                         ) from None
             self.wait_for_all(awaited)
+            # Freed tensors may be held up by a callback, which may be waiting for the caller.
+            if not awaited and not self.backlog.progress(_CALLBACK_PATIENCE_SECONDS):
+                gc.collect()  # or be kept alive by a mere reference cycle
+                is_last_try = True
+
+    def register(self, array: Bytes) -> Block | None:
+        """Return a block for copies to read `array` by, if the backend can do that."""
+        with self.lock:
+            self.check_open()
+            piece = self.allocator.borrow(array) if "hal_register" in self.hooks.present else None
+            return piece and Block(self, piece, array.nbytes)
 
     def renew_tray(self) -> Tray | None:
         """Under the lock, replace the tray, if the pool has coherent host memory to spare."""
@@ -314,10 +329,10 @@ class Context:
                 return
         if isinstance(resource, tuple):
             self.allocator.give(resource)
-        else:
-            self._drop(
-                self._timelines.pop(resource) if isinstance(resource, Timeline) else resource
-            )
+        elif (
+            handle := self._timelines.pop(resource) if isinstance(resource, Timeline) else resource
+        ):
+            self._drop(handle)
 
     def _drop(self, handle: Handle) -> None:
         self._handles.remove(handle)
@@ -325,17 +340,18 @@ class Context:
 
     def drain(self) -> None:
         """Wait for the callbacks and the work queued so far."""
+        self.backlog.drain()
         with self.lock:
-            self.backlog.drain()
             queued = {timeline: timeline.queued for timeline in self._timelines}
         for timeline, command in queued.items():
             with contextlib.suppress(HalError):  # a lost device must still close
                 self.wait(timeline, command)
 
     def close(self) -> None:
-        if self.caller.callback_timeline is not None:
+        if position.timeline in self._timelines:
             raise RuntimeError("A callback cannot close its device, which would wait for it.")
-        interrupted = self.lock._is_owned()  # by a signal handler, so leave the rest for later
+        # A signal handler that came in the middle of a command leaves the rest for later.
+        interrupted = self.lock._is_owned() or self.backlog.is_users_turn()
         if self._stage == "open" and not interrupted:
             self.drain()  # while callbacks can still use the device
         self._refuse(f"Device {self.info.id} is closed. Open it again with hal.open().")
@@ -373,7 +389,8 @@ class Context:
         if all(timeline.queued == timeline.finished for timeline in self._timelines):
             self.close()
         else:  # this may be the very thread that runs the work
-            threading.Thread(target=self.close, name="hal-close").start()
+            with contextlib.suppress(RuntimeError):  # as the interpreter exits
+                threading.Thread(target=self.close, name="hal-close").start()
 
     def adopt_in_child(self) -> None:
         """After a fork, which leaves no other thread and no working driver."""
@@ -386,7 +403,7 @@ class Context:
                 f"Device {self.info.id} was opened before this process was forked, and drivers do "
                 "not survive that. Start processes with hal.spawn(), and open devices in them."
             )
-        elif any(isinstance(key, Timeline) for key in held):
+        elif any(lane.user is None and lane.entries for lane in held.values()):
             self.refusal = self.refusal or (
                 DeviceLostError,
                 f"Device {self.info.id} had callbacks pending when this process was forked, so "
@@ -401,7 +418,7 @@ _contexts: "weakref.WeakSet[Context]" = weakref.WeakSet()
 def _drain_all() -> None:
     # A driver that is torn down under running work may crash the process as it exits.
     for context in list(_contexts):
-        if not context.closed:
+        if context._stage == "open":
             context.drain()
 
 

@@ -1,21 +1,20 @@
 """The device."""
 
 from collections.abc import Callable
-from typing import Any, Self, get_args
+from concurrent.futures import Future
+from typing import Any, Self
 
-from hal.device import transfers
-from hal.device.checks import as_shape, device_dtype
+from hal.device.checks import as_kind, as_shape, device_dtype
 from hal.device.context import Context
 from hal.device.kernel import Kernel
 from hal.device.pool import Pool
 from hal.device.stream import Stream
 from hal.device.tensor import Tensor
 from hal.device.timeline import Timeline
+from hal.device.transfer.manager import TransferManager
 from hal.plugin import DeviceInfo, Kind
 from hal.plugin.dispatch import Hooks
 from hal.tree.arrays import Shape
-
-_KINDS = get_args(Kind)
 
 
 class Device:
@@ -24,6 +23,7 @@ class Device:
     def __init__(self, hooks: Hooks, info: DeviceInfo) -> None:
         self._context = Context(hooks, info)
         self._pool = Pool(self._context)
+        self._transfers: TransferManager | None = None
 
     @property
     def info(self) -> DeviceInfo:
@@ -34,14 +34,41 @@ class Device:
         """The memory pool: its sizes and its limits."""
         return self._pool
 
-    def put(self, tree: Any, *, stream: Stream | None = None) -> Any:
-        """Return the same tree with each array a `Tensor`. The source may be changed at once."""
-        return transfers.put(self, tree, stream)
+    @property
+    def transfers(self) -> TransferManager:
+        """The transfer manager, of which `put`, `get` and the like are short forms."""
+        if self._transfers is None:
+            with self._context.lock:
+                self._transfers = self._transfers or TransferManager(self)
+        return self._transfers
+
+    def put(
+        self, tree: Any, out: Any = None, *, keep_order: bool = False, stream: Stream | None = None
+    ) -> Any:
+        """Return the same tree with each array a `Tensor`, or fill the tensors of `out`."""
+        return self.transfers.put(tree, out, keep_order=keep_order, stream=stream)
+
+    def put_async(
+        self, tree: Any, out: Any = None, *, keep_order: bool = False, stream: Stream | None = None
+    ) -> Future[Any]:
+        """Like `put`, with a future that completes once the device has it all."""
+        return self.transfers.put_async(tree, out, keep_order=keep_order, stream=stream)
 
     def get(self, tree: Any, out: Any = None, *, stream: Stream | None = None) -> Any:
         """Return the same tree with each tensor a NumPy array, or fill the arrays of `out`."""
-        self._timeline_of(stream)
-        return transfers.get(self, tree, out, stream)
+        return self.transfers.get(tree, out, stream=stream)
+
+    def get_async(self, tree: Any, out: Any = None, *, stream: Stream | None = None) -> Future[Any]:
+        """Like `get`, without waiting."""
+        return self.transfers.get_async(tree, out, stream=stream)
+
+    def allocate(self, specs: Any, *, stream: Stream | None = None) -> Any:
+        """Return the same tree with each `TensorSpec` a new tensor, or allocate nothing."""
+        return self.transfers.allocate(specs, stream=stream)
+
+    def free(self, tree: Any) -> None:
+        """Free every tensor of a tree."""
+        self.transfers.free(tree)
 
     def empty(self, shape: int | Shape, dtype: Any, kind: Kind = "device") -> Tensor:
         """Return a tensor with undefined contents.
@@ -52,9 +79,7 @@ class Device:
         sizes = as_shape(shape)
         if sizes and min(sizes) < 0:
             raise ValueError(f"A shape cannot have a negative size, as {sizes} does.")
-        if kind not in _KINDS:
-            raise ValueError(f"kind must be one of {_KINDS}, not {kind!r}.")
-        return Tensor._allocate(self, device_dtype(dtype), sizes, kind)
+        return Tensor._allocate(self, device_dtype(dtype), sizes, as_kind(kind))
 
     def zeros(
         self, shape: int | Shape, dtype: Any, kind: Kind = "device", *, stream: Stream | None = None
@@ -88,6 +113,8 @@ class Device:
     def close(self) -> None:
         """Finish the queued work, and free everything."""
         self._context.close()
+        if self._transfers is not None:
+            self._transfers._background.close()
 
     def __enter__(self) -> Self:
         return self

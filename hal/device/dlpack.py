@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from hal.device.context import Block, Context, Span
-from hal.device.staging import read_in_place
+from hal.device.staging import read_in_place, with_turn
 from hal.device.timeline import Timeline
-from hal.tree.arrays import Array, Shape
+from hal.tree.arrays import Array
 from hal.tree.dtypes import is_extension
 
 CPU = (1, 0)
@@ -55,10 +55,8 @@ class _Export:
             context.tidy()
 
 
-def share(
-    context: Context, timeline: Timeline, span: Span, dtype: np.dtype[Any], shape: Shape
-) -> Array:
-    """Return an array over a mapped span, once all work that is queued on it has finished."""
+def share(context: Context, timeline: Timeline, span: Span) -> Array:
+    """Return the bytes of a mapped span, once all work that is queued on it has finished."""
     block, start, stop = span
     with context.lock:
         context.check_open()
@@ -67,12 +65,9 @@ def share(
             context, block, block.view.ctypes.data + block.offset + start, stop - start
         )
     # The other library may write, so readers are waited for as well as writers.
-    with context.backlog.turn(timeline, context.caller.callback, (), (span,)):
-        with context.lock:
-            users = block.conflicts(start, stop, True)
-        context.wait_for_all(users)
+    with_turn(context, timeline, span, True, lambda users: None)
     read_in_place(context, timeline, span, lambda view, offset: None)
-    return np.ndarray(shape, dtype, np.asarray(export))
+    return np.asarray(export)
 
 
 def capsule_of(array: Array, max_version: tuple[int, int] | None) -> Any:

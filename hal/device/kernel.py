@@ -8,6 +8,9 @@ from hal.plugin import Interface, Program
 from hal.spirv.reflection import reflect
 from hal.spirv.tools import compile_glsl, validate
 
+#: SPIR-V's capability PhysicalStorageBufferAddresses.
+_ADDRESSES = 5347
+
 
 class Compiled:
     """A backend's kernel. Commands hold it, so it outlives `Kernel.free` for as long as they do."""
@@ -30,6 +33,7 @@ class Compiled:
             x, y, z = zip(context.limits.max_workgroups, program.interface.workgroup)
             # An invocation's index has 32 bits.
             self.max_size = tuple(min(most * size, 1 << 32) for most, size in (x, y, z))
+        self.follows_addresses = interface is not None and _ADDRESSES in interface.capabilities
         self._handle: Handle | None = None
         with context.lock:
             context.check_open()
@@ -82,7 +86,8 @@ def _choose(
     accepted = context.hooks.owner.kernel_forms
     for form in accepted:
         if form == "spirv" and form in given:
-            validate(given[form])
+            assert interface is not None
+            validate(given[form], interface.version)
         elif form == "spirv" and "glsl" in given:
             given[form] = compile_glsl(given["glsl"])
             interface = reflect(given[form], None)

@@ -1,7 +1,6 @@
 """A device's memory pool, as users see it."""
 
-import operator
-
+from hal._checks import check_count
 from hal.device.allocator import Allocator
 from hal.device.context import Context
 
@@ -39,7 +38,7 @@ class Pool:
     def limit(self, nbytes: int | None) -> None:
         with self._context.lock:
             allocator = self._current()
-            allocator.limit = limit = None if nbytes is None else _as_size("limit", nbytes)
+            allocator.limit = limit = None if nbytes is None else check_count("limit", nbytes)
             if limit is not None and allocator.reserved > limit:
                 allocator.shrink(0)
 
@@ -52,7 +51,7 @@ class Pool:
     def cache_limit(self, nbytes: int) -> None:
         with self._context.lock:
             allocator = self._current()
-            allocator.cache_limit = _as_size("cache_limit", nbytes)
+            allocator.cache_limit = check_count("cache_limit", nbytes)
             allocator.shrink(allocator.cache_limit)
 
     def trim(self) -> None:
@@ -71,13 +70,3 @@ class Pool:
         self._context.put_tray_away()
         self._context.reap(poll=True)
         return self._context.allocator
-
-
-def _as_size(name: str, nbytes: int) -> int:
-    try:
-        size = operator.index(nbytes)
-    except TypeError:
-        raise TypeError(f"{name} must be a whole number of bytes, not {nbytes!r}.") from None
-    if size < 0:
-        raise ValueError(f"{name} must be 0 or more bytes, not {size}.")
-    return size

@@ -6,9 +6,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from hal.device.commands import BRIEF_BYTES, copy, issue, staged
+from hal.device.backlog import Entry, position
+from hal.device.commands import BRIEF_BYTES, checkpoint, copy, issue, pace, staged
 from hal.device.context import Context, Span
-from hal.device.timeline import Timeline
+from hal.device.timeline import Marks, Timeline
 from hal.device.tray import TRAY_BYTES, Tray
 from hal.tree.arrays import Array
 from hal.tree.copying import copy_array, pieces
@@ -20,8 +21,6 @@ _SMALL_BYTES = TRAY_BYTES // 8
 #: Large transfers go in pieces, so that the host copies one while the device copies another.
 _PIECE_BYTES = 2 << 20
 _PIECES_AHEAD = 3
-#: A stream has at most two rounds of this much staged, unless a callback holds it up.
-_ROUND_BYTES = 4 << 20
 
 
 def upload(context: Context, timeline: Timeline, target: Span, source: Array) -> None:
@@ -59,15 +58,15 @@ def download(context: Context, timeline: Timeline, source: Span, target: Array) 
         pending.append((spare, _reader(piece)))
         start += nbytes
         if start < stop:
-            _checkpoint(context, timeline)
+            checkpoint(context, timeline)
         if len(pending) == _PIECES_AHEAD:
             read_in_place(context, timeline, *pending.popleft())
     while pending:
         read_in_place(context, timeline, *pending.popleft())
 
 
-def check_not_captured(context: Context, timeline: Timeline) -> None:
-    if timeline.captured is not None and context.caller.callback_timeline is not timeline:
+def check_not_captured(timeline: Timeline) -> None:
+    if timeline.captured is not None and position.timeline is not timeline:
         raise RuntimeError(
             "The stream is being captured, and a capture holds only launches, fills and copies on "
             "the device. Transfer, wait and call back before it or after it."
@@ -78,7 +77,7 @@ def read_in_place(context: Context, timeline: Timeline, span: Span, consume: Acc
     """Wait for the bytes' writers, raise the failure of any, and let `consume` read them."""
     block, start, stop = span
 
-    def read() -> None:
+    def read(writers: Marks) -> None:
         if timeline.failure is not None:
             timeline.check(timeline.queued)
         for other, command in writers.items():
@@ -99,15 +98,29 @@ def read_in_place(context: Context, timeline: Timeline, span: Span, consume: Acc
                 if command > other.finished:
                     break
             else:
-                read()
+                read(writers)
                 return
         context.wait_for_all(writers)
-    with context.backlog.turn(timeline, context.caller.callback, (span,), ()):
+    with_turn(context, timeline, span, False, read)
+
+
+def with_turn(
+    context: Context, timeline: Timeline, span: Span, writing: bool, use: Callable[[Marks], None]
+) -> None:
+    """Wait for all that conflicts with the host's use of a span, which `use` is told of.
+
+    It runs without the lock. Other threads' commands that conflict are held back meanwhile.
+    """
+
+    def action() -> None:
         with context.lock:
             context.check_open()
-            writers = block.conflicts(start, stop, False)
-        context.wait_for_all(writers)
-        read()
+            marks = span[0].conflicts(span[1], span[2], writing)
+        context.wait_for_all(marks)
+        use(marks)
+
+    entry = Entry(action, writes=(span,)) if writing else Entry(action, reads=(span,))
+    context.backlog.with_turn(timeline, entry)
 
 
 def _write_in_place(context: Context, timeline: Timeline, span: Span, produce: Access) -> bool:
@@ -119,7 +132,7 @@ def _write_in_place(context: Context, timeline: Timeline, span: Span, produce: A
     with context.lock:
         if context.refusal is not None:
             context.check_open()
-        if backlog.lanes and backlog.holds(timeline, context.caller.callback, (), (span,)):
+        if backlog.lanes and backlog.blocker(timeline, position.number, Entry(None, (), (span,))):
             return False
         if stop - start <= BRIEF_BYTES:
             users = block.conflicts(start, stop, True)
@@ -129,23 +142,20 @@ def _write_in_place(context: Context, timeline: Timeline, span: Span, produce: A
             produce(block.view, block.offset + start)
             block.note_write(start, stop, {})
             return True
-    with backlog.turn(timeline, context.caller.callback, (), (span,)):
-        with context.lock:
-            context.check_open()
-            users = block.conflicts(start, stop, True)
-        context.wait_for_all(users)
+
+    def write(users: Marks) -> None:
         produce(block.view, block.offset + start)
         with context.lock:
             block.note_write(start, stop, {})
+
+    with_turn(context, timeline, span, True, write)
     return True
 
 
 def _send(context: Context, timeline: Timeline, target: Span, produce: Access) -> None:
     nbytes = target[2] - target[1]
     copy(context, timeline, (staged(context, nbytes, produce), 0, nbytes), target)
-    timeline.staged += nbytes
-    if timeline.staged >= _ROUND_BYTES:
-        _end_round(context, timeline)
+    pace(context, timeline, nbytes)
 
 
 def _upload_small(context: Context, timeline: Timeline, target: Span, source: Array) -> bool:
@@ -161,9 +171,7 @@ def _upload_small(context: Context, timeline: Timeline, target: Span, source: Ar
             issue(timeline, (), (target,), "hal_copy", (tray.memory, block.memory, regions))
         finally:
             tray.uses[timeline] = timeline.queued
-    timeline.staged += stop - start
-    if timeline.staged >= _ROUND_BYTES:
-        _end_round(context, timeline)
+    pace(context, timeline, stop - start)
     return True
 
 
@@ -195,21 +203,6 @@ def _room(context: Context, nbytes: int) -> tuple[Tray | None, int]:
     if (tray := context.tray) is not None and (at := tray.reserve(nbytes)) is not None:
         return tray, at
     return (None, 0) if context.renew_tray() is None else _room(context, nbytes)
-
-
-def _end_round(context: Context, timeline: Timeline) -> None:
-    earlier, timeline.checkpoint = timeline.checkpoint, _checkpoint(context, timeline)
-    timeline.staged = 0
-    context.wait(timeline, earlier)
-
-
-def _checkpoint(context: Context, timeline: Timeline) -> int:
-    """Start the work so far, with an event that covers no later work."""
-    with context.lock:
-        context.check_open()
-        if timeline.queued > timeline.finished:
-            timeline.point_after(timeline.queued)
-        return timeline.queued
 
 
 def _writer(source: Array) -> Access:

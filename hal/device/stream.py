@@ -6,12 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hal._checks import check_timeout
-from hal.device.backlog import Entry
+from hal.device.backlog import Entry, position
 from hal.device.capture import Capture
-from hal.device.commands import deadline_after, finish, hold, in_order, submit
+from hal.device.commands import as_callback, deadline_after, finish, hold, in_order, submit
 from hal.device.context import Context
 from hal.device.kernel import Kernel
 from hal.device.launch import launch
+from hal.device.operators.resource import StreamResource
 from hal.device.staging import check_not_captured
 from hal.device.tensor import Tensor
 from hal.device.timeline import Point, Timeline
@@ -55,10 +56,12 @@ class Event:
 
     def _wait(self, seconds: float) -> bool:
         context, deadline = self._context, deadline_after(seconds)
-        with context.lock:
-            context.check_open()
-            if not context.backlog.wait(lambda: self._point is not None, seconds):
+        context.check_open()
+        backlog, timeline = context.backlog, self._timeline
+        if self._point is None:
+            if not backlog.wait(lambda: backlog.ahead(timeline, self._number + 1), seconds):
                 return False
+            timeline.check(timeline.queued if self._point is None else 0)
         point = self._point
         assert point is not None
         if not context.wait(
@@ -69,7 +72,7 @@ class Event:
         return True
 
     def _check_not_behind_caller(self) -> None:
-        if self._point is None and self._number > self._context.caller.callback:
+        if self._point is None and self._number > position.number:
             raise RuntimeError("A callback cannot wait for an event that is queued after it.")
 
 
@@ -83,6 +86,16 @@ class Stream:
         self._device = device
         self._context = device._context
         self._timeline = timeline
+        self._resource: StreamResource | None = None
+
+    @property
+    def resource(self) -> StreamResource:
+        """Its workspace, weights and operators. After that is closed, a new one."""
+        with self._context.lock:
+            self._context.check_open()
+            if self._resource is None or self._resource._closed:
+                self._resource = StreamResource(self)
+            return self._resource
 
     def launch(
         self,
@@ -101,12 +114,7 @@ class Stream:
 
     def record(self) -> Event:
         """Start all work now queued here, and return an event that completes once it has run."""
-        event = Event(self._context, self._timeline)
-        with self._context.lock:
-            self._check_usable()
-            in_order(self._context, self._timeline, entry := Entry(event._place))
-            event._number = entry.number
-        return event
+        return record(self._context, self._timeline)
 
     def wait(self, event: Event) -> None:
         """Make later work here wait for `event`. Work on one tensor is ordered without this."""
@@ -115,7 +123,9 @@ class Stream:
         event._check_not_behind_caller()
         if event._context is not self._context:
             self._check_usable()
-            if not event._context.closed:
+            if position.number != math.inf:  # in a callback, whose place the wait takes
+                _outlast(event)
+            elif not event._context.closed:
                 self.callback(lambda: _outlast(event))
             return
         timeline = self._timeline
@@ -124,9 +134,8 @@ class Stream:
             assert event._point is not None
             timeline.follow(event._timeline, event._point[0], True)
 
-        with self._context.lock:
-            self._check_usable()
-            in_order(self._context, timeline, Entry(follow, after=(event._timeline, event._number)))
+        self._check_usable()
+        in_order(self._context, timeline, Entry(follow, after=(event._timeline, event._number)))
 
     def synchronize(self, timeout: float | None = None) -> None:
         """Wait for all work now queued here. Raises TimeoutError after `timeout` seconds."""
@@ -134,7 +143,7 @@ class Stream:
         seconds = math.inf if timeout is None else check_timeout("timeout", timeout)
         if context.refusal is not None or timeline.captured is not None:
             self._check_usable()
-        if context.backlog.lanes and context.caller.callback_timeline is timeline:
+        if context.backlog.lanes and position.timeline is timeline:
             raise RuntimeError(
                 "A callback cannot synchronize its own stream, which is waiting for it. "
                 "The work before it has finished already."
@@ -153,15 +162,10 @@ class Stream:
         context, timeline, entry = self._context, self._timeline, Entry(None)
 
         def call() -> None:
-            caller = context.caller
             context.wait(timeline, timeline.queued)
             if timeline.failure is None:
-                caller.timeline = caller.callback_timeline = timeline
-                caller.callback = entry.number
-                try:
+                with as_callback(context, timeline, entry.number):
                     function()
-                finally:
-                    del caller.timeline, caller.callback_timeline, caller.callback
 
         with context.lock:
             self._check_usable()
@@ -197,7 +201,15 @@ class Stream:
 
     def _check_usable(self) -> None:
         self._context.check_open()
-        check_not_captured(self._context, self._timeline)
+        check_not_captured(self._timeline)
+
+
+def record(context: Context, timeline: Timeline) -> Event:
+    event = Event(context, timeline)
+    check_not_captured(timeline)
+    in_order(context, timeline, entry := Entry(event._place))
+    event._number = entry.number
+    return event
 
 
 def _outlast(event: Event) -> None:

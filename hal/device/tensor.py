@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hal.device import commands, dlpack
-from hal.device.checks import as_item, as_shape, as_source, check_out
+from hal.device.checks import as_item, as_shape, as_source, check_out, device_dtype
 from hal.device.context import Block, Context, Span
+from hal.device.spec import TensorSpec
 from hal.device.staging import check_not_captured, download, upload
 from hal.device.timeline import Timeline
 from hal.errors import ClosedError
@@ -27,7 +28,7 @@ _RELAY_BYTES = 16 << 20
 class Claim:
     """A tensor's hold on a block, which its slices share. An empty tensor has no block."""
 
-    __slots__ = ("block", "context", "device", "freed", "kind")
+    __slots__ = ("__weakref__", "block", "context", "device", "freed", "kind", "linked")
 
     def __init__(self, device: "Device", kind: Kind, block: Block | None) -> None:
         self.device = device
@@ -35,12 +36,21 @@ class Claim:
         self.kind = kind
         self.block = block
         self.freed = False
+        #: For an index table: the tables that it leads to, and the tensors.
+        self.linked: tuple[list[Span], list[Span]] | None = None
+
+    def free(self) -> None:
+        self.freed = True
+        self.block = self.linked = None
 
 
 class Tensor(DeviceArray):
-    """An array on a device, in C order. `Device.put`, `empty` and `zeros` make them."""
+    """An array on a device. `Device.put`, `allocate`, `empty` and `zeros` make them."""
 
     __slots__ = ("__weakref__", "_claim", "_dtype", "_nbytes", "_offset", "_shape")
+
+    #: Equal for two tensors of one shape whose bytes mean the same. None stands for C order.
+    _arrangement: Hashable = None
 
     def __init__(self, claim: Claim, offset: int, dtype: np.dtype[Any], shape: Shape) -> None:
         self._claim = claim
@@ -51,6 +61,7 @@ class Tensor(DeviceArray):
 
     @property
     def shape(self) -> Shape:
+        """A bounded size counts as its bound."""
         return self._shape
 
     @property
@@ -68,6 +79,20 @@ class Tensor(DeviceArray):
     @property
     def device(self) -> "Device":
         return self._claim.device
+
+    @property
+    def spec(self) -> TensorSpec:
+        return TensorSpec(self._shape, self._dtype, self.kind, "C")
+
+    @property
+    def padded(self) -> "Tensor":
+        """The same items, with each bounded size fixed at its bound."""
+        return self
+
+    @property
+    def sizes(self) -> "Tensor | None":
+        """If it has a bounded size, the int32 after its items: the real size of each axis."""
+        return None
 
     @property
     def freed(self) -> bool:
@@ -107,6 +132,9 @@ class Tensor(DeviceArray):
                 f"The source is {tensor._dtype} {tensor._shape}, but the target is "
                 f"{self._dtype} {self._shape}. They must be the same."
             )
+        if tensor._arrangement != self._arrangement:
+            self.device.transfers._rearrange(tensor, self, stream)
+            return
         context, timeline = self._claim.context, self._claim.device._timeline_of(stream)
         source, target = tensor._span(), self._span()
         if source is None or target is None:
@@ -115,8 +143,8 @@ class Tensor(DeviceArray):
             commands.copy(context, timeline, source, target)
             return
         other, other_timeline = tensor._claim.context, tensor._claim.device._timeline_of(None)
-        check_not_captured(context, timeline)
-        check_not_captured(other, other_timeline)
+        check_not_captured(timeline)
+        check_not_captured(other_timeline)
         relay = np.empty(min(self._nbytes, _RELAY_BYTES), np.uint8)
         for done in range(0, self._nbytes, _RELAY_BYTES):
             part = relay[: self._nbytes - done]
@@ -138,10 +166,19 @@ class Tensor(DeviceArray):
             raise ValueError(f"A tensor of shape {self._shape} cannot take the shape {shape}.")
         return Tensor(self._claim, self._offset, self._dtype, sizes)
 
+    def view(self, dtype: Any) -> "Tensor":
+        """Return the same memory as another dtype. The last axis grows or shrinks to suit."""
+        self._check_live()
+        new, shape = device_dtype(dtype), self._shape
+        if new.itemsize != self._dtype.itemsize:
+            if not shape or not new.itemsize or shape[-1] * self._dtype.itemsize % new.itemsize:
+                raise ValueError(f"The last axis of {self!r} is not a whole number of {new}.")
+            shape = (*shape[:-1], shape[-1] * self._dtype.itemsize // new.itemsize)
+        return Tensor(self._claim, self._offset, new, shape)
+
     def free(self) -> None:
         """Give up the memory, for its slices too. Work that is already queued is not affected."""
-        self._claim.freed = True
-        self._claim.block = None
+        self._claim.free()
 
     def __bool__(self) -> bool:
         raise TypeError("A tensor's values are on its device. Test its .numpy(), or use `is None`.")
@@ -211,12 +248,15 @@ class Tensor(DeviceArray):
         span, timeline = self._for_host("read", None)
         if span is None:
             return dlpack.capsule_of(self.numpy(), max_version)
-        array = dlpack.share(self._claim.context, timeline, span, self._dtype, self._shape)
+        array = dlpack.share(self._claim.context, timeline, span)
+        array = np.ndarray(self._shape, self._dtype, array, 0, self._strides())
         return dlpack.capsule_of(array, max_version)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         self._check_live()
         span = self._span()
+        if self.sizes is not None:
+            raise BufferError(f"DLPack cannot describe the bounded {self!r}. Use its .padded.")
         if self.kind == "storage" or (span is not None and span[0].view is None):
             raise BufferError(
                 f"DLPack cannot describe {self!r}, which the host cannot use in place. "
@@ -243,6 +283,33 @@ class Tensor(DeviceArray):
     def _place(self) -> Hashable:
         return self._claim, self._offset, self._dtype, self._shape
 
+    def _kept(self, kind: Kind | None = None) -> "Tensor":
+        """The same memory, out of the reach of this tensor's `free`."""
+        block = self._claim.block
+        self._check_live()
+        return self._held(Claim(self.device, kind or self.kind, block))
+
+    def _held(self, claim: Claim) -> "Tensor":
+        return Tensor(claim, self._offset, self._dtype, self._shape)
+
+    def _is_plain(self) -> bool:
+        return self._arrangement is None
+
+    def _strides(self) -> Shape | None:
+        return None
+
+    def _fits(self, shape: Shape) -> bool:
+        """May an array of this shape be written to it?"""
+        return shape == self._shape
+
+    def _writes(self, array: Array) -> "list[tuple[Tensor, Array]]":
+        """Writing such an array, as writes to tensors in C order."""
+        return [(self, array)]
+
+    def _new_array(self, shape: Shape) -> Array:
+        """An array to read it into, in the same order."""
+        return np.empty(shape, self._dtype)
+
     def _span(self) -> Span | None:
         """Its bytes, or None if it has none. Holding them keeps them from being freed."""
         block = self._claim.block  # once, since `free` takes no lock
@@ -262,7 +329,7 @@ class Tensor(DeviceArray):
         if claim.kind == "storage":
             self._check_host_access(verb)
         if timeline.captured is not None:
-            check_not_captured(claim.context, timeline)
+            check_not_captured(timeline)
         return self._span(), timeline
 
     def _check_live(self, subject: str = "The tensor") -> None:

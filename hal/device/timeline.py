@@ -3,6 +3,7 @@
 from collections import deque
 from typing import Any, TypeAlias
 
+from hal.device.failures import detach, twin_of
 from hal.errors import DeviceLostError, KernelError
 from hal.plugin import HookSpecs
 
@@ -30,13 +31,14 @@ class Timeline:
         #: Like `finished`, but it stops short of the first command that may have failed.
         self.sound = 0
         self.failure: BaseException | None = None
-        self._traceback: Any = None
+        #: Has it failed, or is it known that it will?
+        self.is_doomed = False
         #: The commands being captured, if they are.
         self.captured: list[Any] | None = None
         #: The commands of other streams that wait for one of this stream's events.
         self.waiters: Marks = {}
-        #: The bytes staged since the last checkpoint, and that checkpoint.
-        self.staged = self.checkpoint = 0
+        #: The host memory that its commands have taken since a checkpoint, and that checkpoint.
+        self.burden = self.checkpoint = 0
         self._behind_barrier = 0
         self._points: deque[Point] = deque(maxlen=_KEPT_POINTS)
         self._awaited: dict[Timeline, Point] = {}
@@ -76,6 +78,7 @@ class Timeline:
             self.queued += 1
             self._sources.append((self.queued, other, command, point))
             self._last_source[other] = command
+            self.is_doomed |= other.failure is not None
 
     def _add_waiter(self, waiter: "Timeline") -> None:
         waiters = self.waiters
@@ -88,7 +91,7 @@ class Timeline:
         try:
             return self.hooks.hal_sync(point[1], timeout)
         except (KernelError, DeviceLostError) as error:
-            return error
+            return detach(error)
 
     def reached(self, command: int) -> bool:
         """Has the command finished? Does not block."""
@@ -146,10 +149,10 @@ class Timeline:
     def fail(self, command: int, error: BaseException) -> None:
         """Note that a command failed. Those before it have finished."""
         if self.failure is None:
-            self.failure, self._traceback = error, error.__traceback__
+            self.failure, self.is_doomed = error, True
             self.sound = command - 1
 
     def check(self, command: int) -> None:
         """Raise the stream's failure, if it came no later than this finished command."""
         if self.failure is not None and command > self.sound:
-            raise self.failure.with_traceback(self._traceback)
+            raise twin_of(self.failure)

@@ -5,8 +5,8 @@ from queue import SimpleQueue
 from typing import Any
 
 from hal._checks import check_public
+from hal._futures import Completer, Pending
 from hal.ipc.exceptions import rebuild_exception
-from hal.ipc.futures import CallFuture, Completer
 from hal.ipc.link import CALL, ERROR, MAX_NAME_BYTES, PING, RESULT, Received
 from hal.ipc.message import Message
 from hal.ipc.slots import OutSlot
@@ -18,7 +18,7 @@ class Call:
     slot: OutSlot | None = None
     #: Where the outcome goes, unless the caller reads the reply itself. A blocking call has a
     #: mailbox, since Ctrl-C can leave a future locked for ever.
-    future: CallFuture | None = None
+    future: Pending | None = None
     mailbox: SimpleQueue[Received] | None = None
     #: Nobody waits for the outcome.
     abandoned = False

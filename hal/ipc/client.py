@@ -14,9 +14,9 @@ from threading import get_ident
 from time import monotonic
 from typing import Any
 
+from hal._futures import Pending
 from hal.errors import ClosedError, HalError
 from hal.ipc.calls import Call, failure_of, method_call, ping
-from hal.ipc.futures import CallFuture
 from hal.ipc.link import RESULT, Link, Received, failed
 
 #: The most calls in flight, each with a slot each way. The rest wait here, in private memory.
@@ -91,11 +91,11 @@ class Client:
         finally:
             del reply  # or the traceback would hold its own exception, and so the arguments
 
-    def submit(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> CallFuture:
+    def submit(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pending:
         call = method_call(method, args, kwargs)
         if self._lock._is_owned():
             raise _reentered()
-        call.future = future = CallFuture()
+        call.future = future = Pending()
         try:
             with self._lock:
                 self._admit(call)

@@ -7,10 +7,10 @@ import threading
 import time
 from queue import Empty, SimpleQueue
 
+from hal._futures import Completer
 from hal.errors import CallTimeoutError, ClosedError, HalError, WorkerDiedError
 from hal.ipc.calls import Call, failure_of
 from hal.ipc.client import Client, Outcomes
-from hal.ipc.futures import Completer
 from hal.ipc.link import CALL, RESULT, START, Link, failed
 from hal.ipc.message import Message
 from hal.ipc.process import Process, Surroundings

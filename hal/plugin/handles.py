@@ -13,8 +13,10 @@ Bytes: TypeAlias = "np.ndarray[tuple[int, ...], np.dtype[np.uint8]]"
 Kind: TypeAlias = Literal["device", "host", "storage"]
 #: One stretch of a copy: (source offset, target offset, size), in bytes.
 Region: TypeAlias = tuple[int, int, int]
-#: A tensor in a launch: (memory, offset, size in bytes, dtype, shape, whether it is written).
-Binding: TypeAlias = "tuple[Memory, int, int, np.dtype[Any], tuple[int, ...], bool]"
+_Sizes: TypeAlias = tuple[int, ...]
+#: A tensor in a launch: its memory, offset, size in bytes, dtype, shape, strides (None for C order)
+#: and whether it is written.
+Binding: TypeAlias = "tuple[Memory, int, int, np.dtype[Any], _Sizes, _Sizes | None, bool]"
 
 
 class Backend:
@@ -60,6 +62,8 @@ class Limits:
 
     #: A binding's offset is a multiple of this power of two, which is at most 256.
     alignment: int = 1
+    #: A kernel may write past the end of a binding, up to the next multiple of this.
+    size_step: int = 1
     max_binding_bytes: int = 1 << 63
     #: The most workgroups along each axis, for a kernel whose workgroup size is known.
     max_workgroups: tuple[int, int, int] = (1 << 63,) * 3
@@ -78,6 +82,8 @@ class Memory:
 
     #: If False, the core brackets each use of `view` with `hal_flush` or `hal_invalidate`.
     coherent = True
+    #: Where a kernel finds its first byte, if kernels can follow addresses. Index tables need it.
+    address: int | None = None
 
     def __init__(self, nbytes: int, view: "Bytes | None" = None) -> None:
         self.nbytes = nbytes

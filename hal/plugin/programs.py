@@ -20,6 +20,9 @@ class Buffer:
     dtype: np.dtype[Any] | None
     #: The size of an element of the array that it ends in, or else its own.
     stride: int
+    #: Does it end in an array of no fixed length, and do gaps lie between that one's elements?
+    is_open_ended: bool
+    is_padded: bool
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,6 +4,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import pluggy
 
 from hal.plugin.handles import (
@@ -39,7 +40,7 @@ HOOK_SETS = (
 #: those, or from none: the core does without them.
 OPTIONAL_HOOKS = (
     *("kernel", "launch", "capture", "replay"),
-    *("flush", "invalidate", "register", "export", "import"),
+    *("flush", "invalidate", "register", "layout", "export", "import"),
 )
 
 
@@ -105,6 +106,13 @@ class HookSpecs:
 
         `array` starts on a page boundary, and is mapped to the end of its last page. It may be
         read-only. The core keeps it alive until `hal_free`.
+        """
+
+    @_hookspec
+    def hal_layout(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Sequence[int] | None:
+        """Choose the order, slowest axis first, of a tensor that `put` or a spec leaves open.
+
+        None means C order, as does leaving this hook out.
         """
 
     # Copy

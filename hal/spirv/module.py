@@ -77,8 +77,12 @@ _USES = {
 }
 
 
-def malformed(reason: str) -> ValueError:
-    return ValueError(f"The SPIR-V is malformed: {reason}. Compile it again.")
+class RefusalError(ValueError):
+    """A module that cannot be used, with the reason."""
+
+
+def malformed(reason: str) -> RefusalError:
+    return RefusalError(f"The SPIR-V is malformed: {reason}. Compile it again.")
 
 
 def text_of(words: Sequence[int]) -> tuple[str, Sequence[int]]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import operator
 import struct
 from collections.abc import Iterator
 from typing import Any
@@ -9,16 +10,35 @@ from typing import Any
 import numpy as np
 
 from hal.plugin import Buffer, Interface
-from hal.spirv.module import Module, Op, Words, malformed, text_of
+from hal.spirv.module import Module, Op, RefusalError, Words, malformed, text_of
 
 # Numbers from the SPIR-V specification.
 _COMPUTE, _LOCAL_SIZE, _LOCAL_SIZE_ID, _WORKGROUP_SIZE = 5, 17, 38, 25
 _UNIFORM_CONSTANT, _UNIFORM, _WORKGROUP, _PUSH_CONSTANT, _STORAGE_BUFFER = 0, 2, 4, 9, 12
-_BUFFER_BLOCK, _ARRAY_STRIDE, _BUILT_IN, _NON_WRITABLE = 3, 6, 11, 24
+_BUFFER_BLOCK, _ROW_MAJOR, _ARRAY_STRIDE, _MATRIX_STRIDE = 3, 4, 6, 7
+_BUILT_IN, _NON_WRITABLE = 11, 24
 _BINDING, _DESCRIPTOR_SET, _OFFSET = 33, 34, 35
-#: OpSpecConstantOp's additions, subtractions, multiplications and divisions.
-_ARITHMETIC = {128: int.__add__, 130: int.__sub__, 132: int.__mul__}
-_ARITHMETIC |= {134: int.__floordiv__, 135: int.__floordiv__}
+#: OpSpecConstantOp's operations by opcode, as they are on the numbers that sizes are: 0 or more.
+_ARITHMETIC: dict[int, Any] = {
+    126: operator.neg,
+    128: operator.add,
+    130: operator.sub,
+    132: operator.mul,
+    **dict.fromkeys((134, 135), operator.floordiv),
+    **dict.fromkeys((137, 138, 139), operator.mod),
+    169: lambda condition, this, that: this if condition else that,
+    170: operator.eq,
+    171: operator.ne,
+    **dict.fromkeys((172, 173), operator.gt),
+    **dict.fromkeys((174, 175), operator.ge),
+    **dict.fromkeys((176, 177), operator.lt),
+    **dict.fromkeys((178, 179), operator.le),
+    **dict.fromkeys((194, 195), operator.rshift),
+    196: lambda number, places: number << places % 32,
+    197: operator.or_,
+    198: operator.xor,
+    199: operator.and_,
+}
 
 _FORMATS = {"i1": "b", "i2": "h", "i4": "i", "i8": "q", "f2": "e", "f4": "f", "f8": "d"}
 _FORMATS |= {"u1": "B", "u2": "H", "u4": "I", "u8": "Q"}
@@ -30,7 +50,9 @@ def reflect(code: bytes, entry: str | None) -> Interface:
     """Raises ValueError if the module is malformed, or is not a kernel that a launch can feed."""
     try:
         return _Reader(Module(code)).interface(entry)
-    except (LookupError, RecursionError, TypeError, ZeroDivisionError, struct.error):
+    except RefusalError:
+        raise
+    except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError, struct.error):
         raise malformed("an instruction is cut short, or refers to the wrong thing") from None
 
 
@@ -89,11 +111,11 @@ class _Reader:
         points = self._module.declared[Op.ENTRY_POINT]
         found = {text_of(o[2:])[0]: o for o in points if o[0] == _COMPUTE}
         if not found:
-            raise ValueError("The SPIR-V has no compute entry point. Compile a compute shader.")
+            raise RefusalError("The SPIR-V has no compute entry point. Compile a compute shader.")
         if entry is None and len(found) == 1:
             (entry,) = found
         if entry not in found:
-            raise ValueError(
+            raise RefusalError(
                 f"The SPIR-V has the entry points {list(found)}. Pick one with entry=."
             )
         listed = set(text_of(found[entry][2:])[1])
@@ -120,23 +142,30 @@ class _Reader:
         name = self._names.get((variable, None)) or self._names.get((block, 0)) or f"%{variable}"
         is_storage = storage == _STORAGE_BUFFER or (block, None, _BUFFER_BLOCK) in decorations
         if op != Op.TYPE_STRUCT or not is_storage:
-            raise ValueError(
+            raise RefusalError(
                 f"The kernel's {name!r} is a uniform block, an image or an array of buffers, which "
                 "a launch cannot bind. Use plain storage buffers, and push constants for scalars."
             )
         if group := decorations[variable, None, _DESCRIPTOR_SET][0]:
-            raise ValueError(f"The kernel's {name!r} is in descriptor set {group}. Use set 0.")
+            raise RefusalError(f"The kernel's {name!r} is in descriptor set {group}. Use set 0.")
         is_read_only = (variable, None, _NON_WRITABLE) in decorations or all(
             (block, index, _NON_WRITABLE) in decorations for index in range(len(members))
         )
         min_bytes, codes = self._measure(block)
+        (stride,) = decorations.get((members[-1], None, _ARRAY_STRIDE), (min_bytes,))
+        last_op, last = self._definitions[members[-1]]
+        is_open_ended = last_op == Op.TYPE_RUNTIME_ARRAY
+        if not stride:
+            raise malformed(f"the buffer {name!r} has no size")
         return Buffer(
             binding=decorations[variable, None, _BINDING][0],
             name=name,
             writable=not is_read_only,
             min_bytes=min_bytes,
             dtype=np.dtype(next(iter(codes))) if len(codes) == 1 else None,
-            stride=decorations.get((members[-1], None, _ARRAY_STRIDE), (min_bytes,))[0],
+            stride=stride,
+            is_open_ended=is_open_ended,
+            is_padded=is_open_ended and self._measure(last[1])[0] < stride,
         )
 
     def _scalars(self, kind: int, offset: int, label: str) -> list[tuple[int, str, str]]:
@@ -145,12 +174,12 @@ class _Reader:
         if (code := self._number_code(kind)) is not None:
             return [(offset, code, label)]
         if op not in (Op.TYPE_STRUCT, Op.TYPE_VECTOR, Op.TYPE_ARRAY):
-            raise ValueError(f"The push constant {label!r} is not made of numbers and vectors.")
+            raise RefusalError(f"The push constant {label!r} is not made of numbers and vectors.")
         found = []
         for part, at, name in self._parts(kind):
             found += self._scalars(part, offset + at, (label + name).lstrip("."))
             if offset + at > _MAX_PUSH_BYTES or len(found) > _MAX_PUSH_BYTES or not found:
-                raise ValueError("The kernel's push constants are too large. Use a buffer.")
+                raise RefusalError("The kernel's push constants are too large. Use a buffer.")
         return found
 
     def _parts(self, kind: int) -> Iterator[tuple[int, int, str]]:
@@ -181,6 +210,8 @@ class _Reader:
             size, codes = 0, frozenset[str]()
             for index, member in enumerate(operands):
                 member_size, member_codes = self._measure(member)
+                if self._definitions[member][0] == Op.TYPE_MATRIX:
+                    member_size = self._matrix_size(kind, index, member) or member_size
                 (offset,) = self._decorations.get((kind, index, _OFFSET), (size,))
                 size, codes = max(size, offset + member_size), codes | member_codes
             return size, codes
@@ -188,6 +219,15 @@ class _Reader:
             raise malformed(f"id {kind} is not a type that memory can hold")
         (count, step), (size, codes) = self._repeats(kind), self._measure(operands[0])
         return (count - 1) * step + size if count else 0, codes
+
+    def _matrix_size(self, owner: int, index: int, matrix: int) -> int:
+        """A matrix's size where the struct that holds it spaces out its columns, or else 0."""
+        (step,) = self._decorations.get((owner, index, _MATRIX_STRIDE), (0,))
+        _, column, columns = self._definitions[matrix][1]
+        rows, item = self._repeats(column)
+        if (owner, index, _ROW_MAJOR) in self._decorations:
+            rows, columns = columns, rows
+        return step and (columns - 1) * step + rows * item
 
     def _number_code(self, kind: int) -> str | None:
         op, operands = self._definitions[kind]
@@ -206,11 +246,11 @@ class _Reader:
         if op in (Op.CONSTANT, Op.SPEC_CONSTANT):
             return operands[2]
         if op == Op.SPEC_CONSTANT_OP and operands[2] in _ARITHMETIC:
-            result: int = _ARITHMETIC[operands[2]](*map(self._value, operands[3:5]))
-            return result & 0xFFFFFFFF
+            result: int = _ARITHMETIC[operands[2]](*map(self._value, operands[3:]))
+            return int(result) & 0xFFFFFFFF
         if op == Op.SPEC_CONSTANT_OP and operands[2] == 81:  # a component of a vector
             return self._value(self._definitions[operands[3]][1][2 + operands[4]])
-        raise ValueError("A size in the SPIR-V is not a plain constant. Make it one.")
+        raise RefusalError("A size in the SPIR-V is not a plain constant. Make it one.")
 
 
 def _merged(buffer: Buffer, alias: Buffer | None) -> Buffer:
@@ -222,6 +262,8 @@ def _merged(buffer: Buffer, alias: Buffer | None) -> Buffer:
         writable=buffer.writable or alias.writable,
         min_bytes=max(buffer.min_bytes, alias.min_bytes),
         dtype=None,
+        is_open_ended=False,
+        is_padded=False,
     )
 
 

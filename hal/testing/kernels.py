@@ -1,5 +1,6 @@
 """The suite's kernels, in each form. All but `saxpy` work on uint32, whose results are exact."""
 
+import ctypes
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,70 @@ def lengths(a: Array, b: Array, out: Array) -> None:
     out[...] = a.size, b.size
 
 
+def transpose(matrix: Array, out: Array, rows: int, columns: int) -> None:
+    """Reads a matrix in Fortran order."""
+    out[...] = matrix
+
+
+def keep_odd(values: Array, out: Array, sizes: Array, excess: int) -> None:
+    kept = values[values % 2 == 1]
+    out[: len(kept)], sizes[0] = kept, len(kept) + excess
+
+
+def step_all(table: Array, increment: int, depth: int) -> None:
+    """`step` on each tensor of an index table, whose tensors are all `depth` tables down."""
+    for address, nbytes in table.tolist():
+        memory = np.frombuffer((ctypes.c_char * nbytes).from_address(address), np.uint8)
+        if depth:
+            step_all(memory.view(np.uint64).reshape(-1, 2), increment, depth - 1)
+        else:
+            step(memory.view(np.uint32), increment)
+
+
 _GLSL = {
+    transpose: """
+        layout(local_size_x = 8, local_size_y = 8) in;
+        layout(binding = 0) readonly buffer Matrix { uint matrix[]; };
+        layout(binding = 1) writeonly buffer Out { uint result[]; };
+        layout(push_constant) uniform Scalars { uint rows; uint columns; };
+        void main() {
+            uint row = gl_GlobalInvocationID.x, column = gl_GlobalInvocationID.y;
+            if (row < rows && column < columns)
+                result[row * columns + column] = matrix[column * rows + row];
+        }""",
+    keep_odd: """
+        layout(local_size_x = 1) in;
+        layout(binding = 0) readonly buffer Values { uint values[]; };
+        layout(binding = 1) writeonly buffer Out { uint result[]; };
+        layout(binding = 2) writeonly buffer Sizes { int sizes[]; };
+        layout(push_constant) uniform Scalars { int excess; };
+        void main() {
+            int count = 0;
+            for (int i = 0; i < values.length(); i++)
+                if (values[i] % 2 == 1) result[count++] = values[i];
+            sizes[0] = count + excess;
+        }""",
+    step_all: """
+        #extension GL_EXT_buffer_reference : require
+        #extension GL_EXT_buffer_reference_uvec2 : require
+        layout(local_size_x = 32) in;
+        struct Row { uvec2 address; uvec2 nbytes; };
+        layout(buffer_reference, buffer_reference_align = 4) buffer Items { uint items[]; };
+        layout(buffer_reference, buffer_reference_align = 16) buffer Inner { Row rows[]; };
+        layout(binding = 0) buffer Table { Row table[]; };
+        layout(push_constant) uniform Scalars { uint increment; uint depth; };
+        void update(uvec2 address, uint nbytes) {
+            Items leaf = Items(address);
+            for (uint i = gl_LocalInvocationID.x; i < nbytes / 4; i += 32)
+                leaf.items[i] = leaf.items[i] * 3 + increment;
+        }
+        void main() {
+            uvec2 address = table[gl_WorkGroupID.y].address;
+            uint nbytes = table[gl_WorkGroupID.y].nbytes.x;
+            if (depth == 0) update(address, nbytes);
+            else for (uint i = 0; i < nbytes / 16; i++)
+                update(Inner(address).rows[i].address, Inner(address).rows[i].nbytes.x);
+        }""",
     add: """
         layout(local_size_x = 64) in;
         layout(binding = 0) writeonly buffer Out { uint result[]; };

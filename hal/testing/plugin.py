@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import pytest
 
 from hal.device.device import Device
+from hal.device.operators.resource import StreamResource
 from hal.device.selection import open as open_device
 from hal.device.stream import Stream
 from hal.errors import BackendUnavailableError
@@ -32,6 +33,11 @@ def _lacks_dlpack(device: Device) -> str | None:
     return None
 
 
+def _lacks_addresses(device: Device) -> str | None:
+    span = device.empty(1, "u1")._span()
+    return "its memory has no address" if span and span[0].memory.address is None else None
+
+
 def _lacks_hook(name: str) -> Callable[[Device], str | None]:
     return lambda device: None if name in device._context.hooks.present else f"it has no {name}"
 
@@ -39,6 +45,7 @@ def _lacks_hook(name: str) -> Callable[[Device], str | None]:
 #: Each capability's description, and a function that says why a device lacks it, if it does.
 CAPABILITIES: dict[str, tuple[str, Callable[[Device], str | None]]] = {
     "kernels": ("runs kernels", _lacks_kernels),
+    "addresses": ("lets kernels follow addresses", _lacks_addresses),
     "dlpack": ("shares host tensors through DLPack", _lacks_dlpack),
     "export": ("passes memory to other processes", _lacks_hook("hal_export")),
     "register": ("copies from shared host memory in place", _lacks_hook("hal_register")),
@@ -72,6 +79,11 @@ def device(request: pytest.FixtureRequest, backend: str) -> Iterator[Device]:
 @pytest.fixture
 def kernels(device: Device) -> Kernels:
     return Kernels(device)
+
+
+@pytest.fixture
+def resource(device: Device) -> StreamResource:
+    return device.stream().resource
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ class _Memory(Memory):
     def __init__(self, data, view=None):
         super().__init__(data.nbytes, view)
         self.data = data
+        self.address = data.ctypes.data
         self.coherent = view is None or view is data
 
 
@@ -140,7 +141,7 @@ class PlainBackend(Backend):
 
         def launch():
             assert kernel in self.kernels
-            arrays = [np.ndarray(b[4], b[3], b[0].data, b[1]) for b in bindings]
+            arrays = [np.ndarray(b[4], b[3], b[0].data, b[1], b[5]) for b in bindings]
             try:
                 kernel(*arrays, *scalars)
             except Exception as error:

@@ -1,31 +1,12 @@
 """Commands that conflict get a barrier or a wait. Others get neither."""
 
-import contextlib
-
 import pytest
 
-import hal
-from hal.plugin import hookimpl
+from hal.testing.watching import hook_calls
 
 
-@contextlib.contextmanager
 def orderings():
-    """Collect the barriers and waits that the backend is asked for."""
-    seen = []
-
-    class Watcher:
-        @hookimpl(wrapper=True)
-        def hal_barrier(self):
-            seen.append("barrier")
-            return (yield)
-
-        @hookimpl(wrapper=True)
-        def hal_wait(self):
-            seen.append("wait")
-            return (yield)
-
-    with hal.plugin.wrap(Watcher()):
-        yield seen
+    return hook_calls("barrier", "wait")
 
 
 #: Two accesses to ranges of one tensor, and whether they conflict.

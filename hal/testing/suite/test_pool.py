@@ -1,6 +1,7 @@
 """The memory pool."""
 
 import contextlib
+import time
 
 import numpy as np
 import pytest
@@ -104,6 +105,28 @@ def test_freeing_does_not_block_and_the_memory_is_reused_only_afterwards(device,
     assert target.numpy().tolist() == list(range(999))
     stream.synchronize()
     assert device.pool.in_use == 2 * 8192
+
+
+def test_a_full_pool_waits_for_freed_tensors_that_callbacks_hold_up(device):
+    device.pool.limit, stream = 4 * MIB, device.stream()
+    for _ in range(12):
+        stream.callback(lambda: time.sleep(0.005))
+        device.zeros(MIB, "u1", stream=stream).free()
+    assert device.pool.peak <= 4 * MIB
+
+
+def test_a_full_pool_collects_tensors_that_only_a_cycle_holds(device):
+    device.pool.limit = MIB
+    cycle = [device.empty(MIB, "u1")]
+    cycle.append(cycle)
+    del cycle
+    assert device.empty(MIB, "u1").nbytes == MIB
+
+
+def test_a_small_limit_has_room_for_every_kind(device):
+    device.pool.limit = MIB
+    tensors = [device.zeros(4, "u1", kind) for kind in ("device", "host", "storage")]
+    assert not tensors[0].numpy().any()
 
 
 def test_staging_takes_a_bounded_amount_of_memory(device):

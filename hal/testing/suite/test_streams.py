@@ -1,11 +1,14 @@
 """Streams, events, callbacks and failures."""
 
+import contextlib
+import gc
 import threading
 
 import numpy as np
 import pytest
 
 import hal
+from hal.testing.watching import function_calls
 
 PATIENCE = 60
 
@@ -148,6 +151,91 @@ def test_a_failure_follows_the_data_until_that_is_overwritten(device):
     tensor.write(np.full(4, 2, "u1"))
     copy.fill(3)
     assert (values(tensor), values(copy), values(device.zeros(4, "u1"))) == ({2}, {3}, {0})
+
+
+def test_a_failure_that_is_known_spares_later_work_on_the_devices_own_stream(device):
+    failed, bad, copy = device.stream(), device.empty(4, "u1"), device.empty(4, "u1")
+    failed.callback(lambda: 1 / 0)
+    bad.fill(1, stream=failed)
+    with pytest.raises(ZeroDivisionError):
+        failed.synchronize()
+    copy.copy_from(bad)
+    assert values(device.zeros(4, "u1")) == {0}
+    with pytest.raises(ZeroDivisionError):
+        copy.numpy()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("captured", [False, True])
+def test_neither_a_kernel_nor_a_barrier_makes_a_failed_tensor_good(device, kernels, captured):
+    failed, tensors = device.stream(), [device.zeros(4, "u4") for _ in range(2)]
+    failed.callback(lambda: 1 / 0)
+    for tensor in tensors:
+        tensor.fill(1, stream=failed)
+    for tensor in tensors:
+        stream = device.stream()
+        with stream.capture() if captured else contextlib.nullcontext() as capture:
+            if tensor is tensors[0]:
+                stream.launch(kernels["step"], 4, writes=tensor, scalars=[1])
+            else:
+                stream.barrier(tensor)
+        if captured:
+            capture.replay()
+        with pytest.raises(ZeroDivisionError):
+            tensor.numpy()
+
+
+def test_a_failure_says_where_it_was_raised_and_keeps_nothing_alive(device):
+    class PickyError(Exception):
+        def __init__(self, *, code):
+            super().__init__(f"code {code}")
+            self.code = code
+
+    def job():
+        stream, tensor = device.stream(), device.empty(1000, "u1")
+
+        def misbehave():
+            raise PickyError(code=len([stream, tensor]))
+
+        stream.callback(misbehave)
+        tensor.fill(1, stream=stream)
+        with pytest.raises(PickyError, match=r"(?s)code 2.*in misbehave") as caught:
+            tensor.numpy()
+        assert caught.value.code == 2
+
+    job()
+    device._context.drain()
+    gc.collect()
+    assert (device.pool.in_use, len(device._context._timelines)) == (0, 1)
+
+
+def test_a_callback_has_its_place_in_the_order_of_other_devices_too(device, backend, hold):
+    with hal.open(backend) as other:
+        here, there = device.stream(), other.stream()
+        tensor, copy, seen = other.zeros(4, "u1"), other.zeros(4, "u1"), []
+        release = hold(here)
+        here.callback(lambda: (seen.append(values(tensor)), tensor.fill(1)))
+        there.wait(here.record())
+        copy.copy_from(tensor, stream=there)
+        tensor.fill(2, stream=there)
+        release()
+        there.synchronize(PATIENCE)
+        assert (seen, values(copy), values(tensor)) == ([{0}], {1}, {2})
+
+
+def test_holding_commands_back_takes_work_in_proportion_to_their_number(device, hold):
+    def calls(count):
+        held, other, tensor = device.stream(), device.stream(), device.empty(2 * count, "u4")
+        release = hold(held)
+        with function_calls() as counted:
+            for index in range(count):
+                tensor[index].fill(1, stream=held)
+                tensor[count + index].fill(2, stream=other)
+        release()
+        held.synchronize(PATIENCE)
+        return counted.total()
+
+    assert calls(800) < 12 * calls(100)
 
 
 def test_closing_runs_the_callbacks_that_are_queued(device):

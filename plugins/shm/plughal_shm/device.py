@@ -47,12 +47,12 @@ class DeviceHooks:
             # The heap is quicker, and a process may have only some 65,000 mappings.
             padded = np.empty(nbytes + _ALIGNMENT, np.uint8)
             start = -padded.ctypes.data % _ALIGNMENT
-            return Memory(nbytes, padded[start : start + nbytes])
+            return system.HostMemory(padded[start : start + nbytes])
         with system.explained("allocate memory", nbytes):
             flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
             mapping = system.Mapping(-1, nbytes, system.READ_WRITE, flags)
         system.advise(mapping.address, nbytes, _MADV_HUGEPAGE)
-        return Memory(nbytes, mapping.array())
+        return system.HostMemory(mapping.array())
 
     @hookimpl
     def hal_free(self, memory: Memory) -> None:
@@ -60,7 +60,7 @@ class DeviceHooks:
 
     @hookimpl
     def hal_register(self, array: Bytes) -> Memory:
-        return Memory(array.nbytes, array)
+        return system.HostMemory(array)
 
     @hookimpl
     def hal_copy(
@@ -92,7 +92,7 @@ class DeviceHooks:
 
     @hookimpl
     def hal_record(self, stream: Stream) -> _Event:
-        return stream, stream.queued
+        return stream, stream.last_command()
 
     @hookimpl
     def hal_wait(self, stream: Stream, event: _Event) -> None:
@@ -122,8 +122,8 @@ class DeviceHooks:
         scalars: Sequence[Any],
     ) -> None:
         arrays = []
-        for memory, offset, _, dtype, shape, written in bindings:
-            arrays.append(array := np.ndarray(shape, dtype, memory.view, offset))
+        for memory, offset, _, dtype, shape, strides, written in bindings:
+            arrays.append(array := np.ndarray(shape, dtype, memory.view, offset, strides))
             if not written:
                 array.flags.writeable = False
         # However small its tensors are, there is no telling how long a function takes.

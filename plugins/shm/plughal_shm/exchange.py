@@ -15,11 +15,11 @@ from plughal_shm import system
 _MAP_POPULATE = getattr(mmap, "MAP_POPULATE", 0)
 
 
-class _SharedMemory(Memory):
+class _SharedMemory(system.HostMemory):
     def __init__(self, descriptor: int, nbytes: int) -> None:
         flags = mmap.MAP_SHARED | _MAP_POPULATE
         mapping = system.Mapping(descriptor, nbytes, system.READ_WRITE, flags)
-        super().__init__(nbytes, mapping.array())
+        super().__init__(mapping.array())
         self.descriptor: Descriptor | None = None
 
 

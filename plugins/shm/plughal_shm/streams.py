@@ -1,11 +1,15 @@
-"""A stream on the CPU: a queue of functions, and a thread that runs them while there are any."""
+"""A stream on the CPU: a queue of functions, and a thread that runs them while there are any.
+
+It uses only locks and queues that are written in C, which Ctrl-C cannot leave half taken.
+"""
 
 import os
+import queue
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from hal.errors import KernelError
 
@@ -16,83 +20,117 @@ _IDLE_SECONDS = 1.0
 
 class Stream:
     def __init__(self) -> None:
-        self.queued = self.finished = 0
+        self._finished = 0
         #: The first command that failed, and how.
         self._failure: tuple[int, KernelError] | None = None
-        #: Each command, and whether running it twice does no harm. The first may be running.
-        self._queue: deque[tuple[Work, bool]] = deque()
+        #: Each command's number and work, and whether it may run twice. The first may be running.
+        self._queue: deque[tuple[int, Work, bool]] = deque()
         self._dropped = False
-        self._changed = threading.Condition()
-        self._thread: threading.Thread | None = None
+        self._forget_threads()
         _streams.add(self)
+
+    def _forget_threads(self) -> None:
+        self._lock = threading.RLock()
+        self._doorbell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._thread: threading.Thread | None = None
+        #: For each thread that waits, a lock to release and the command that it waits for.
+        self._waiters: dict[Any, int] = {}
+
+    def last_command(self) -> int:
+        with self._lock:
+            return self._queue[-1][0] if self._queue else self._finished
 
     def run(self, work: Work, is_brief: bool, is_repeatable: bool = True) -> None:
         if is_brief and not self._queue:  # waking a thread would take longer
             work()
             return
-        with self._changed:
-            self._start()
-            self._queue.append((work, is_repeatable))
-            self.queued += 1
-            self._changed.notify_all()
+        with self._lock:
+            if not self._queue:
+                self._doorbell.put(None)
+            self._queue.append((self.last_command() + 1, work, is_repeatable))
+        self._keep_going()
 
     def wait(self, command: int, timeout: float | None) -> bool:
-        if command > self.finished and timeout != 0:
+        if command <= self._finished:
+            return True
+        self._keep_going()
+        if timeout != 0:
             if self._thread is threading.current_thread():
                 raise RuntimeError("A kernel cannot wait for its own stream. Use a callback.")
-            with self._changed:
-                self._start()
-                self._changed.wait_for(lambda: command <= self.finished, timeout)
-        return command <= self.finished
+            (waiter := threading.Lock()).acquire()
+            with self._lock:
+                self._waiters[waiter] = command
+            if command > self._finished:
+                waiter.acquire(timeout=-1 if timeout is None else timeout)
+            with self._lock:
+                self._waiters.pop(waiter, None)
+        return command <= self._finished
 
     def check(self, command: int) -> None:
         if self._failure is not None and self._failure[0] <= command:
             raise self._failure[1]
 
     def drop(self) -> None:
-        with self._changed:
-            self._dropped = True
-            self._changed.notify_all()
+        self._dropped = True
+        self._doorbell.put(None)
 
-    def _start(self) -> None:
-        if self._thread is None:
-            thread = threading.Thread(target=self._serve, name="hal-shm-stream", daemon=True)
-            thread.start()
-            self._thread = thread
+    def _keep_going(self) -> None:
+        if self._thread is not None:
+            return
+        with self._lock:
+            if self._thread is None and self._queue:
+                thread = threading.Thread(target=self._serve, name="hal-shm-stream", daemon=True)
+                try:
+                    thread.start()
+                    self._thread = thread
+                except RuntimeError:  # no thread is to be had, as when the interpreter exits
+                    while self._queue:
+                        self._run_first()
 
     def _serve(self) -> None:
+        is_idle = False
         while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._queue or self._dropped, _IDLE_SECONDS)
-                # After Ctrl-C in `_start`, another thread may have taken this one's place.
+            with self._lock:
+                # After Ctrl-C in `_keep_going`, another thread may have taken this one's place.
                 if self._thread is not threading.current_thread():
                     return
-                if not self._queue:
+                if not self._queue and (is_idle or self._dropped):
                     self._thread = None
                     return
+            is_idle = False
+            if self._queue:
+                self._run_first()
+                continue
             try:
-                self._queue[0][0]()
-            except BaseException as error:
-                self._fail(f"A kernel raised {type(error).__name__}: {error}", error)
-            with self._changed:
-                done = self._queue.popleft()
-                self.finished += 1
-                self._changed.notify_all()
-            del done  # outside the lock, since a finalizer may use the device
+                self._doorbell.get(timeout=_IDLE_SECONDS)
+            except queue.Empty:
+                is_idle = True
+
+    def _run_first(self) -> None:
+        number, work, _ = self._queue[0]
+        try:
+            work()
+        except BaseException as error:
+            self._fail(f"A kernel raised {type(error).__name__}: {error}", error)
+        with self._lock:
+            self._finished = number
+            self._queue.popleft()
+            for waiter in [each for each, command in self._waiters.items() if command <= number]:
+                del self._waiters[waiter]
+                waiter.release()
 
     def _fail(self, message: str, cause: BaseException | None) -> None:
         if self._failure is None:
             error = KernelError(f"{message.rstrip('.')}. Its stream has failed: use a new one.")
             error.__cause__ = cause
-            self._failure = self.finished + 1, error
+            self._failure = self._queue[0][0], error
 
     def adopt_in_child(self) -> None:
-        """After a fork, the queue goes on in a new thread once it is waited for."""
-        self._changed, self._thread = threading.Condition(), None
-        self.queued = self.finished + len(self._queue)
-        if self._queue and not self._queue[0][1]:
-            self._queue[0] = (lambda: None), True
+        """After a fork, the queue goes on in a new thread once it is asked about."""
+        self._forget_threads()
+        if self._queue and not self._queue[0][2]:
             self._fail("This process was forked while a kernel was running", None)
+            self._queue[0] = self._queue[0][0], (lambda: None), True
 
 
 class Recording:

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from hal.errors import HalError, OutOfMemoryError
-from hal.plugin import Bytes, Descriptor
+from hal.plugin import Bytes, Descriptor, Memory
 from plughal_shm.headroom import format_size
 
 PROT_NONE = 0
@@ -87,6 +87,12 @@ class Mapping:
         size = self._nbytes
         _checked(_libc.mremap(self.address, size, size, _MREMAP_MAYMOVE_FIXED, address))
         self._unmap.detach()
+
+
+class HostMemory(Memory):
+    def __init__(self, view: Bytes) -> None:
+        super().__init__(view.nbytes, view)
+        self.address = view.ctypes.data
 
 
 @contextlib.contextmanager

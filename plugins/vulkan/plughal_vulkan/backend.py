@@ -61,6 +61,7 @@ class VulkanBackend(Backend):
         x, y, z = adapter.limits.maxComputeWorkGroupCount
         return Limits(
             alignment=adapter.limits.minStorageBufferOffsetAlignment,
+            size_step=4,  # AMD's drivers round a binding's range up to whole words
             max_binding_bytes=adapter.limits.maxStorageBufferRange,
             max_workgroups=(x, y, z),
         )

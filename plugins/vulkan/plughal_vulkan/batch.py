@@ -23,6 +23,7 @@ _TO_HOST = struct(
 ONCE = struct("VkCommandBufferBeginInfo", flags=vk.VK_COMMAND_BUFFER_USAGE_ONE_TIME_SUBMIT_BIT)
 OFTEN = struct("VkCommandBufferBeginInfo", flags=vk.VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT)
 _BIND_POINT = vk.VK_PIPELINE_BIND_POINT_COMPUTE
+_WHOLE_SIZE = 2**64 - 1
 _SETS_PER_POOL, _BUFFERS_PER_POOL = 64, 256
 
 #: Descriptor sets, by the bindings that they hold.
@@ -110,7 +111,10 @@ class Batch:
             chosen = spare.pop(next(iter(spare))) if spare else self._new_set(layout)
             buffers, writes = layout.buffers, layout.writes
             for index, (memory, offset, nbytes, *_) in enumerate(bindings):
-                buffers[index] = memory.buffer, offset, nbytes or 1
+                if nbytes or "nullDescriptor" not in self._device.features.enabled:
+                    buffers[index] = memory.buffer, offset, nbytes or 1
+                else:
+                    buffers[index] = NULL, 0, _WHOLE_SIZE
                 writes[index].dstSet = chosen[0]
             lib.vkUpdateDescriptorSets(self._device.handle, layout.count, writes, 0, NULL)
         used[bindings] = chosen

@@ -9,7 +9,7 @@ from hal.errors import CorruptDataError, DeviceLostError, HalError, OutOfMemoryE
 from hal.plugin import Bytes, Descriptor, Export
 from plughal_vulkan.api import check, ffi, struct, vk
 from plughal_vulkan.device import Device
-from plughal_vulkan.memory import COMPUTING, COPYING, OPAQUE_FD, Allocation
+from plughal_vulkan.memory import COMPUTING, COPYING, OPAQUE_FD, Allocation, can_share
 from plughal_vulkan.memory_types import COHERENT, VISIBLE
 
 #: The device's identity, the size of the buffer, the memory type, and whether it is mapped.
@@ -18,12 +18,11 @@ _HOST = vk.VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
 
 
 class _Imported(Allocation):
-    #: The descriptor that the driver was given, and its file, while that stays open.
+    #: The descriptor that the driver was given, and its file, if that may be ours to close.
     lent: tuple[int, os.stat_result] | None = None
 
     def destroy(self) -> None:
         super().destroy()
-        # An import is meant to take the descriptor over, but some drivers never close it.
         if self.lent is not None and _is_still(*self.lent):
             os.close(self.lent[0])
 
@@ -44,10 +43,7 @@ def import_export(device: Device, export: Export) -> Allocation:
     if len(export.token) != _TOKEN.size or export.descriptor is None:
         raise CorruptDataError("What arrived is not Vulkan memory with its descriptor.")
     identity, nbytes, number, mapped = _TOKEN.unpack(export.token)
-    if (
-        identity != adapter.identity
-        or "VK_KHR_external_memory_fd" not in device.features.extensions
-    ):
+    if identity != adapter.identity or not can_share(device):
         raise CorruptDataError(
             f"The memory that arrived is from another GPU or driver than {adapter.name}. "
             "Open the same device in both processes."
@@ -62,6 +58,10 @@ def import_export(device: Device, export: Export) -> Allocation:
         raise CorruptDataError("The description of the Vulkan memory that arrived is damaged.")
     memory = _Imported(device, nbytes, COMPUTING, OPAQUE_FD)
     with memory.under_construction():
+        if not memory.allowed_types >> number & 1:
+            raise CorruptDataError(
+                "The Vulkan memory that arrived is of a type that no buffer has."
+            )
         lent = os.dup(export.descriptor.fileno())
         info = struct("VkImportMemoryFdInfoKHR", handleType=OPAQUE_FD, fd=lent)
         try:
@@ -71,7 +71,9 @@ def import_export(device: Device, export: Export) -> Allocation:
         except HalError as error:
             raise CorruptDataError(f"The driver refuses the memory that arrived. {error}") from None
         finally:
-            memory.lent = (lent, file) if _is_still(lent, file) else None
+            # An import takes the descriptor over if it succeeds, but newer lavapipe leaves it open.
+            if (adapter.is_software or not memory.handle) and _is_still(lent, file):
+                memory.lent = lent, file
         if mapped:
             memory.map(adapter.memory_types[number])
     return memory

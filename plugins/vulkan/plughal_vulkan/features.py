@@ -24,10 +24,13 @@ _FEATURES = {
     5345: "vulkanMemoryModel",
     5346: "vulkanMemoryModelDeviceScope",
     5347: "bufferDeviceAddress",
+    6033: "shaderBufferFloat32AtomicAdd",
 }
 _ALSO = (
     "timelineSemaphore",
     "scalarBlockLayout",
+    "nullDescriptor",
+    "shaderSharedFloat32AtomicAdd",
     "shaderSharedInt64Atomics",
     "shaderSubgroupExtendedTypes",
     # With these, a kernel that runs past the end of a tensor harms nothing.
@@ -47,13 +50,17 @@ _SPIRV_EXTENSIONS = (
     "SPV_KHR_variable_pointers",
     "SPV_KHR_vulkan_memory_model",
 )
-_ROBUSTNESS, _NON_SEMANTIC = "VK_EXT_robustness2", "VK_KHR_shader_non_semantic_info"
-_EXTENSIONS = (
-    "VK_KHR_external_memory_fd",
-    "VK_EXT_external_memory_host",
-    _ROBUSTNESS,
-    _NON_SEMANTIC,
-)
+#: Device extensions, each with the struct of its features and the SPIR-V extension that it allows.
+_EXTENSIONS = {
+    "VK_KHR_external_memory_fd": (None, None),
+    "VK_EXT_external_memory_host": (None, None),
+    "VK_EXT_robustness2": ("VkPhysicalDeviceRobustness2FeaturesEXT", None),
+    "VK_EXT_shader_atomic_float": (
+        "VkPhysicalDeviceShaderAtomicFloatFeaturesEXT",
+        "SPV_EXT_shader_atomic_float_add",
+    ),
+    "VK_KHR_shader_non_semantic_info": (None, "SPV_KHR_non_semantic_info"),
+}
 
 
 class Features:
@@ -61,9 +68,9 @@ class Features:
 
     def __init__(self, adapter: Adapter) -> None:
         self.extensions = [name for name in _EXTENSIONS if name in adapter.extensions]
-        offered = _chain(_ROBUSTNESS in self.extensions)
+        offered = _chain(self.extensions)
         lib.vkGetPhysicalDeviceFeatures2(adapter.handle, offered[0])
-        wanted = _chain(_ROBUSTNESS in self.extensions)
+        wanted = _chain(self.extensions)
         #: For the pNext of VkDeviceCreateInfo.
         self.chain = wanted[0]
         self.enabled = set()
@@ -79,9 +86,8 @@ class Features:
             *(capability for capability, name in _FEATURES.items() if name in self.enabled),
             *(capability for bit, capability in enumerate(_SUBGROUP) if operations >> bit & 1),
         }
-        self._spirv_extensions = set(_SPIRV_EXTENSIONS)
-        if _NON_SEMANTIC in self.extensions:
-            self._spirv_extensions.add("SPV_KHR_non_semantic_info")
+        self._spirv_extensions: set[str | None] = set(_SPIRV_EXTENSIONS)
+        self._spirv_extensions.update(_EXTENSIONS[name][1] for name in self.extensions)
 
     def lacking(self, capabilities: frozenset[int], extensions: frozenset[str]) -> list[str]:
         return [
@@ -90,10 +96,11 @@ class Features:
         ] + sorted(extensions - self._spirv_extensions)
 
 
-def _chain(robustness: bool) -> list[Any]:
+def _chain(extensions: list[str]) -> list[Any]:
     """The head of a chain of feature structs, and then each set of features in it."""
-    tail = [struct("VkPhysicalDeviceRobustness2FeaturesEXT")] if robustness else []
-    newer = struct("VkPhysicalDeviceVulkan12Features", pNext=tail[0] if tail else NULL)
-    older = struct("VkPhysicalDeviceVulkan11Features", pNext=newer)
-    head = struct("VkPhysicalDeviceFeatures2", pNext=older)
-    return [head, head.features, older, newer, *tail]
+    names = ["VkPhysicalDeviceVulkan11Features", "VkPhysicalDeviceVulkan12Features"]
+    links: list[Any] = []
+    for name in (*names, *filter(None, (_EXTENSIONS[each][0] for each in extensions))):
+        links.append(struct(name, pNext=links[-1] if links else NULL))
+    head = struct("VkPhysicalDeviceFeatures2", pNext=links[-1])
+    return [head, head.features, *links]

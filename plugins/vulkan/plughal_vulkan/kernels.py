@@ -90,7 +90,7 @@ def _check_limits(device: Device, interface: Interface) -> None:
         )
     if lacking := device.features.lacking(interface.capabilities, interface.extensions):
         raise ValueError(
-            f"The kernel needs {', '.join(lacking)}, which is not available on {name}. "
+            f"The kernel needs {', '.join(lacking)}, which this backend does not offer on {name}. "
             "Write it without."
         )
     most_buffers = min(

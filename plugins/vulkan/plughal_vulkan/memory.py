@@ -15,6 +15,9 @@ from plughal_vulkan.memory_types import COHERENT, MemoryType, candidates, is_map
 OPAQUE_FD = vk.VK_EXTERNAL_MEMORY_HANDLE_TYPE_OPAQUE_FD_BIT
 COPYING = vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
 COMPUTING = COPYING | vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
+# The package's own constants lack these two.
+_ADDRESS_USAGE = lib.VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT
+_ADDRESS_FLAG = lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT
 
 
 class Allocation(Memory):
@@ -35,6 +38,9 @@ class Allocation(Memory):
         self.device = device
         self.handle = NULL
         self.type_number = -1
+        self._is_addressed = usage == COMPUTING and "bufferDeviceAddress" in device.features.enabled
+        if self._is_addressed:
+            usage |= _ADDRESS_USAGE
         external = struct("VkExternalMemoryBufferCreateInfo", handleTypes=handle_type)
         self.buffer = device.make(
             "Buffer", pNext=external if handle_type else NULL, size=nbytes, usage=usage
@@ -47,6 +53,8 @@ class Allocation(Memory):
 
     def bind(self, memory_type: MemoryType, chain: Any) -> None:
         device = self.device
+        if self._is_addressed:
+            chain = struct("VkMemoryAllocateFlagsInfo", pNext=chain, flags=_ADDRESS_FLAG)
         info = struct(
             "VkMemoryAllocateInfo",
             pNext=chain,
@@ -57,6 +65,9 @@ class Allocation(Memory):
         device.allocations += 1
         self.type_number = memory_type.number
         check(lib.vkBindBufferMemory(device.handle, self.buffer, self.handle, 0), "bind memory")
+        if self._is_addressed:
+            whose = struct("VkBufferDeviceAddressInfo", buffer=self.buffer)
+            self.address = lib.vkGetBufferDeviceAddress(device.handle, whose)
 
     def dedicated(self, chain: Any) -> Any:
         """Some drivers share memory between processes only if it names its one buffer."""
@@ -98,9 +109,22 @@ class Allocation(Memory):
             raise
 
 
+def can_share(device: Device) -> bool:
+    """Can a buffer be exported and imported by descriptor?"""
+    if "VK_KHR_external_memory_fd" not in device.features.extensions:
+        return False
+    question = struct("VkPhysicalDeviceExternalBufferInfo", usage=COMPUTING, handleType=OPAQUE_FD)
+    answer = struct("VkExternalBufferProperties")
+    lib.vkGetPhysicalDeviceExternalBufferProperties(device.adapter.handle, question, answer)
+    both = (
+        vk.VK_EXTERNAL_MEMORY_FEATURE_EXPORTABLE_BIT | vk.VK_EXTERNAL_MEMORY_FEATURE_IMPORTABLE_BIT
+    )
+    return bool(answer.externalMemoryProperties.externalMemoryFeatures & both == both)
+
+
 def allocate(device: Device, nbytes: int, kind: Kind, exportable: bool, staged: bool) -> Allocation:
     adapter = device.adapter
-    if exportable and "VK_KHR_external_memory_fd" not in device.features.extensions:
+    if exportable and not can_share(device):
         raise HalError(f"The driver of {adapter.name} cannot share memory between processes.")
     memory = Allocation(device, nbytes, COMPUTING, OPAQUE_FD if exportable else 0)
     chain = NULL

@@ -16,10 +16,7 @@ from plughal_vulkan.device import Device
 #: there are 64 of them.
 _FULL = 1 << 20
 _LIGHTEST = _FULL // 64
-#: With this many submitted and unfinished, the host waits for the device to catch up.
-_MAX_BATCHES = 256
 _SPARE_BATCHES = 8
-_SLICE_SECONDS = 0.02
 _ALL_COMMANDS = vk.VK_PIPELINE_STAGE_ALL_COMMANDS_BIT
 
 
@@ -50,8 +47,6 @@ class Stream:
                 return batch
             self.submit()
         running = self._running
-        while len(running) >= _MAX_BATCHES and not self.reached(running[0][0], _SLICE_SECONDS):
-            pass
         if running and (running[0][0] <= self._finished or self.reached(running[0][0], 0)):
             batch = running.popleft()[1]
             while len(running) > _SPARE_BATCHES and running[_SPARE_BATCHES][0] <= self._finished:

@@ -1,12 +1,13 @@
-"""The futures that `submit` returns, and the thread that completes them.
+"""The futures that calls and transfers return, and the thread that completes them.
 
 Completing a future takes its lock and runs the user's callbacks. Either may block for any time, so
-the supervisor, on which timeouts and other calls depend, does neither.
+the threads on which other calls and transfers depend do neither.
 """
 
 import logging
 import os
 import threading
+from collections.abc import Generator
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
@@ -16,7 +17,7 @@ from hal.errors import ClosedError
 _THREAD_NAME = "hal-futures"
 
 
-class CallFuture(Future[Any]):
+class Pending(Future[Any]):
     def __init__(self) -> None:
         super().__init__()
         #: Goes to whichever comes first of `begin` and `cancel`.
@@ -35,6 +36,11 @@ class CallFuture(Future[Any]):
             self.set_running_or_notify_cancel()
         return self.cancelled()
 
+    def __await__(self) -> Generator[Any, None, Any]:
+        import asyncio
+
+        return asyncio.wrap_future(self).__await__()
+
     def running(self) -> bool:
         return self._begun and not self.done()
 
@@ -51,14 +57,14 @@ class CallFuture(Future[Any]):
 
     def _check_process(self) -> None:
         if self._pid != os.getpid() and not self.done():
-            raise ClosedError("This future completes only in the process that submitted the call.")
+            raise ClosedError("This future completes only in the process that made it.")
 
 
 class Completer:
     """Completes futures in the order given."""
 
     def __init__(self) -> None:
-        self._queue: SimpleQueue[tuple[CallFuture, bool, Any] | None] = SimpleQueue()
+        self._queue: SimpleQueue[tuple[Pending, bool, Any] | None] = SimpleQueue()
         self._started = False
         self._drained = threading.Event()
 
@@ -66,7 +72,7 @@ class Completer:
         threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True).start()
         self._started = True
 
-    def complete(self, future: CallFuture, failed: bool, value: Any) -> None:
+    def complete(self, future: Pending, failed: bool, value: Any) -> None:
         self._queue.put((future, failed, value))
 
     def stop(self) -> None:

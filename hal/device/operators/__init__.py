@@ -1,0 +1,1 @@
+"""The stream resource: a workspace, weights and cached operators for one stream."""

@@ -1,0 +1,1 @@
+"""The transfer manager: whole trees, to and from a device."""

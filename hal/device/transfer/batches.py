@@ -1,0 +1,119 @@
+"""Moving many arrays in few commands."""
+
+import os
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
+
+from hal.device.commands import checkpoint, copy, joined, pace, staged, submit
+from hal.device.context import Block, Context, Span
+from hal.device.staging import download, read_in_place, upload
+from hal.device.tensor import Tensor
+from hal.device.timeline import Timeline
+from hal.device.transfer.allocation import SMALL_BYTES, packs
+from hal.plugin import Memory, Region
+from hal.tree.arrays import Array, bundle_of
+from hal.tree.layout import Layout, spec_of
+
+#: A tensor in C order, and an array of its shape and dtype.
+Pair: TypeAlias = tuple[Tensor, Array]
+_Batch: TypeAlias = list[tuple[Span, Array]]
+
+#: Below this, registering memory with a driver costs more than staging it.
+_REGISTER_BYTES = 512 << 10
+_PAGE = os.sysconf("SC_PAGESIZE") if hasattr(os, "sysconf") else 4096
+_BATCHES_AHEAD = 4
+
+
+def write_all(context: Context, timeline: Timeline, pairs: Iterable[Pair]) -> None:
+    """The tensors do not overlap."""
+    alone, batches = _sorted_out(pairs)
+    for span, array in alone:
+        if not _copy_from_bundle(context, timeline, span, array):
+            upload(context, timeline, span, array)
+    for batch in batches:
+        layout = Layout.of(spec_of(array) for _, array in batch)
+
+        def produce(view: Any, at: int, layout: Layout = layout, batch: _Batch = batch) -> None:
+            for target, (_, array) in zip(layout.views(view[at:]), batch):
+                target[...] = array
+
+        block = staged(context, layout.nbytes, produce)
+        for memory, (spans, regions) in _by_memory(batch, layout, block).items():
+            arguments = block.memory, memory, regions
+            reads = [(block, 0, layout.nbytes)]
+            submit(context, timeline, (reads, joined(spans), "hal_copy", arguments, None))
+        pace(context, timeline, layout.nbytes)
+
+
+def read_all(context: Context, timeline: Timeline, pairs: Iterable[Pair]) -> None:
+    alone, batches = _sorted_out(pairs)
+    pending: deque[tuple[Span, Any]] = deque()
+    for batch in batches:
+        layout = Layout.of(spec_of(array) for _, array in batch)
+        block = context.allocate(layout.nbytes, "host")
+        for memory, (spans, regions) in _by_memory(batch, layout, block).items():
+            arguments = memory, block.memory, [(start, to, size) for to, start, size in regions]
+            writes = [(block, to - block.offset, to - block.offset + n) for to, _, n in regions]
+            submit(context, timeline, (joined(spans), writes, "hal_copy", arguments, None))
+        checkpoint(context, timeline)
+
+        def consume(view: Any, at: int, layout: Layout = layout, batch: _Batch = batch) -> None:
+            for source, (_, array) in zip(layout.views(view[at:]), batch):
+                array[...] = source
+
+        pending.append(((block, 0, layout.nbytes), consume))
+        if len(pending) == _BATCHES_AHEAD:
+            read_in_place(context, timeline, *pending.popleft())
+    while pending:
+        read_in_place(context, timeline, *pending.popleft())
+    for span, array in alone:
+        download(context, timeline, span, array)
+
+
+def _sorted_out(pairs: Iterable[Pair]) -> tuple[_Batch, Iterator[_Batch]]:
+    """Those that go one by one, being large or mapped, and batches of the rest."""
+    alone: _Batch = []
+    small: _Batch = []
+    for tensor, array in pairs:
+        if (span := tensor._span()) is not None:
+            is_small = span[0].view is None and tensor._nbytes < SMALL_BYTES
+            (small if is_small else alone).append((span, array))
+    if len(small) == 1:
+        alone.append(small.pop())
+    groups = packs(range(len(small)), [array.nbytes for _, array in small])
+    return alone, ([small[index] for index in group] for group in groups)
+
+
+def _by_memory(
+    batch: _Batch, layout: Layout, staging: Block
+) -> dict[Memory, tuple[list[Span], list[Region]]]:
+    """Each allocation's spans, and the regions that copy to them. Neighbours become one region."""
+    groups: dict[Memory, tuple[list[Span], list[Region]]] = defaultdict(lambda: ([], []))
+    for (span, _), offset in zip(batch, layout.offsets()):
+        block, start, stop = span
+        spans, regions = groups[block.memory]
+        spans.append(span)
+        at, to, nbytes = staging.offset + offset, block.offset + start, stop - start
+        if regions and (last := regions[-1])[0] + last[2] == at and last[1] + last[2] == to:
+            regions[-1] = last[0], last[1], last[2] + nbytes
+        else:
+            regions.append((at, to, nbytes))
+    return groups
+
+
+def _copy_from_bundle(context: Context, timeline: Timeline, target: Span, array: Array) -> bool:
+    """Have the device read a bundle where it lies. It never changes, so nothing need wait."""
+    if (
+        target[0].view is not None
+        or array.nbytes < _REGISTER_BYTES
+        or not (array.flags.c_contiguous and array.dtype.isnative)
+        or (bundle := bundle_of(array)) is None
+    ):
+        return False
+    start = array.ctypes.data - bundle.ctypes.data
+    skipped = start % _PAGE
+    block = context.register(bundle[start - skipped : start + array.nbytes])
+    if block is not None:
+        copy(context, timeline, (block, skipped, skipped + array.nbytes), target)
+    return block is not None
