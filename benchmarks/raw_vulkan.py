@@ -12,6 +12,7 @@ from hal.spirv.tools import compile_glsl
 from plughal_vulkan.api import NULL, ffi, lib, struct, vk
 from plughal_vulkan.batch import OFTEN, ONCE, Batch
 from plughal_vulkan.device import Device
+from plughal_vulkan.exchange import register
 from plughal_vulkan.instance import adapters
 from plughal_vulkan.kernels import Kernel
 from plughal_vulkan.memory import allocate
@@ -88,15 +89,17 @@ class Raw:
         return {"up": mover(send), "down": mover(fetch), "both": mover(both)}
 
     def one_copy(self, data: Any) -> tuple[Callable[[], Any], Callable[[], Any]]:
-        """A function that copies bytes to the device just once, and one that reads them back.
+        """A function that copies a bundle to the device just once, and one that reads it back.
 
-        Where that is the device's copy, they lie ready in memory that it can reach.
+        If the device must do the copy and cannot read the bundle, the bytes lie ready for it.
         """
         tensor = allocate(self.device, data.nbytes, "device", False, self._staged)
         moves = self.transfers(data.nbytes, tensor)
         if tensor.view is None:
-            ready = allocate(self.device, data.nbytes, "host", False, True)
-            ready.view[...] = data
+            if (ready := register(self.device, data)) is None:
+                print("The driver does not import the bundle's memory.")
+                ready = allocate(self.device, data.nbytes, "host", False, True)
+                ready.view[...] = data
             region = ffi.new("VkBufferCopy *", (0, 0, data.nbytes))
             write, run = self._recorder(
                 lambda commands: lib.vkCmdCopyBuffer(

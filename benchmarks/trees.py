@@ -22,6 +22,7 @@ from benchmarks.timing import (
     verdict,
 )
 from benchmarks.webgpu import STORAGE
+from hal.tree.arrays import bundle_of
 
 _MIB = 1 << 20
 
@@ -122,7 +123,7 @@ def _race_model(title: str, attached: dict[str, Any], rounds: int, staged: bool)
         stream.synchronize()
 
     put = functools.partial(_finished, stream, device.put, attached)
-    data = np.concatenate([array.reshape(-1).view(np.uint8) for array in attached.values()])
+    data: Any = bundle_of(attached[key])
     copy, read = raw.one_copy(data)
     contenders = [
         Contender("plughal", functools.partial(put, tensors), check),
@@ -134,9 +135,10 @@ def _race_model(title: str, attached: dict[str, Any], rounds: int, staged: bool)
     expect_within(times, 1.2, "raw")
     device.pool.trim()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = status_bytes("VmHWM")
+    before = status_bytes("VmHWM"), device.pool.cached
     put(tensors)
-    extra = max((status_bytes("VmHWM") - before) / _MIB, device.pool.cached / _MIB)
+    # A driver's pinned memory may not count as the process's.
+    extra = max(status_bytes("VmHWM") - before[0], device.pool.cached - before[1]) / _MIB
     verdict(extra < 64, f"{extra:.1f} MiB of extra host memory", "under 64 MiB")
 
 

@@ -44,7 +44,8 @@ class Allocator:
     def __init__(self, hooks: HookSpecs) -> None:
         self._hooks = hooks
         self.chunks: set[Chunk] = set()
-        self.in_use = self.peak = self.reserved = 0
+        self.in_use = self.peak = 0
+        self._held = dict.fromkeys(get_args(Kind), 0)
         self.limit: int | None = None
         self.cache_limit = 128 << 20
         #: The gaps of each kind of memory, in order: (size, chunk's serial, offset, chunk).
@@ -53,13 +54,17 @@ class Allocator:
         self._idle: dict[Chunk, None] = {}
         self._idle_bytes = 0
 
+    @property
+    def reserved(self) -> int:
+        return sum(self._held.values())
+
     def take(self, size: int, kind: Kind) -> Piece | None:
         """Return a piece of a chunk that is already held, if one has room."""
         gaps = self._gaps[kind]
         for index in range(bisect_left(gaps, (size,)), len(gaps)):
             room, _, offset, chunk = gaps[index]
             if room == chunk.nbytes:
-                if room > _MIN_CHUNK and room > max(size + size // 4, self._chunk_size()):
+                if room > _MIN_CHUNK and room > max(size + size // 4, self._chunk_size(kind)):
                     continue  # a small piece would keep it from being given back
                 self._idle_bytes -= room
                 del self._idle[chunk]
@@ -69,7 +74,7 @@ class Allocator:
 
     def grow(self, size: int, kind: Kind, exact: bool) -> Piece:
         """Return a piece of a new chunk, which has room for more unless `exact`."""
-        shared = self._chunk_size()
+        shared = self._chunk_size(kind)
         nbytes = size if exact or size > shared // 2 else shared
         if self.limit is not None and self.reserved + nbytes > self.limit:
             raise OutOfMemoryError(
@@ -78,7 +83,7 @@ class Allocator:
             )
         chunk = Chunk(self._hooks.hal_alloc(nbytes, kind, False), kind, nbytes)
         self.chunks.add(chunk)
-        self.reserved += nbytes
+        self._held[kind] += nbytes
         return self._cut(chunk, 0, size, nbytes)
 
     def borrow(self, array: Bytes) -> Piece | None:
@@ -126,13 +131,13 @@ class Allocator:
 
     def release(self, chunk: Chunk) -> None:
         self.chunks.remove(chunk)
-        self.reserved -= chunk.nbytes
+        self._held[chunk.kind] -= chunk.nbytes
         self._hooks.hal_free(chunk.memory)
         chunk.borrowed = None
 
-    def _chunk_size(self) -> int:
+    def _chunk_size(self, kind: Kind) -> int:
         # Chunks grow with the pool, since a driver may allow only 4,096 allocations.
-        size = min(max(1 << (self.reserved // 16).bit_length(), _MIN_CHUNK), _MAX_CHUNK)
+        size = min(max(1 << (self._held[kind] // 32).bit_length(), _MIN_CHUNK), _MAX_CHUNK)
         # Under a small limit, one kind of memory must leave room for the others.
         return size if self.limit is None else min(size, self.limit // (8 * GRAIN) * GRAIN)
 

@@ -186,11 +186,15 @@ def joined(spans: Sequence[Span]) -> list[Span]:
         ranges[block].append((start, stop))
     found: list[Span] = []
     for block, parts in ranges.items():
-        for start, stop in sorted(parts):
-            if found and found[-1][0] is block and start <= found[-1][2]:
-                found[-1] = block, found[-1][1], max(stop, found[-1][2])
-            else:
-                found.append((block, start, stop))
+        parts.sort()
+        first, last = parts[0]
+        for start, stop in parts:
+            if start > last:
+                found.append((block, first, last))
+                first = start
+            if stop > last:
+                last = stop
+        found.append((block, first, last))
     return found
 
 

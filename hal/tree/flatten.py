@@ -113,15 +113,22 @@ class Flat:
             return VALUE
         elif cls is list:
             kind, keys, children = LIST, None, item
+        elif isinstance(item, DeviceArray):
+            self.has_tensors = True
+            self.arrays.append(item)
+            return ARRAY
         elif (container := _unusual_container(item)) is not None:
             kind, keys, children = container
         else:
             return self._unusual_leaf(item)
         if depth == MAX_DEPTH:
             raise _TooDeepError(f"nests more than {MAX_DEPTH} deep, or contains itself.")
-        if len(children) >= _WIDE and _ONLY_ARRAYS.issuperset(map(type, children)):
-            self.arrays += children
-            return kind, keys, ARRAY * len(children)
+        if len(children) >= _WIDE:
+            types = set(map(type, children))
+            if types == _ONLY_ARRAYS or all(issubclass(each, DeviceArray) for each in types):
+                self.has_tensors |= types != _ONLY_ARRAYS
+                self.arrays += children
+                return kind, keys, ARRAY * len(children)
         nodes: list[Any] = []
         only_leaves = True
         try:
@@ -138,10 +145,6 @@ class Flat:
         return kind, keys, "".join(nodes) if only_leaves else tuple(nodes)
 
     def _unusual_leaf(self, item: Any) -> Node:
-        if isinstance(item, DeviceArray):
-            self.has_tensors = True
-            self.arrays.append(item)
-            return ARRAY
         if self._copies is None:
             self._copies = {}
         try:

@@ -31,6 +31,9 @@ def untie(leaves: list[Any], on_host: bool) -> tuple[list[Any], tuple[int, ...] 
     """Return the distinct arrays, and each leaf's index among them (None if all are distinct)."""
     if on_host and len(_addresses(leaves)) == len(leaves):
         return leaves, None
+    # Tensors that were made apart are never the same, and are quick to tell.
+    if not on_host and len({getattr(leaf, "_claim", None) for leaf in leaves}) == len(leaves):
+        return leaves, None
     seen: dict[Hashable, int] = {}
     distinct: list[Any] = []
     ties = []

@@ -75,7 +75,12 @@ class StaticOperator(_Built):
             (self._capture or self._record()).replay(stream)
             if out is self._outputs:
                 return out
-            return resource._device.put(self._outputs, out, stream=stream)
+            outputs = self._outputs
+            if out is None and type(outputs) is Tensor:  # what `put` would do, sooner
+                out = Tensor._allocate(resource._device, outputs.dtype, outputs.shape, "device")
+                out.copy_from(outputs, stream=stream)
+                return out
+            return resource._device.put(outputs, out, stream=stream)
 
     def _take(self, inputs: tuple[Any, ...], stream: Any) -> None:
         device, claims = self._resource._device, [tensor._claim for tensor in self._inputs]

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from hal.device.stream import Stream
 
 _HASHED_AT_ONCE = 1 << 20
+_COPIED_BYTES = 64 << 10
 
 
 class OperatorCall(NamedTuple):
@@ -63,32 +64,44 @@ class Operator:
         raise NotImplementedError(f"{type(self).__name__} must define run().")
 
 
-def content_of(operator: Operator) -> tuple[Any, Operator]:
-    """Return a key that equals that of any operator with this content, and a copy to keep."""
-    if not isinstance(operator, Operator):
-        raise TypeError(f"An instance of a hal.Operator subclass is needed, not {operator!r}.")
-    state = dict(vars(operator))
-    for cls in type(operator).__mro__:
-        for name, member in vars(cls).items():
-            if type(member).__name__ == "member_descriptor" and hasattr(operator, name):
-                state[name] = getattr(operator, name)
-    flat = Flat(dict(sorted(state.items())), type(operator).__name__)
-    flat.check_dtypes()
-    digest = hashlib.sha256(encode_values(flat.values))
-    specs: list[Hashable] = []
-    for index in flat.leaf_indices():
-        leaf = flat.arrays[index]
+class Content:
+    """An operator's content. `key` equals that of any other operator with the same."""
+
+    def __init__(self, operator: Operator) -> None:
+        if not isinstance(operator, Operator):
+            raise TypeError(f"An instance of a hal.Operator subclass is needed, not {operator!r}.")
+        self._operator = operator
+        state = object.__getstate__(operator)  # its __dict__, or that and its slots
+        parts: Any = state if isinstance(state, tuple) else (state,)
+        attributes = sorted(item for part in parts if part for item in part.items())
+        self._flat = flat = Flat(dict(attributes), type(operator).__name__)
+        digest = hashlib.sha256(encode_values(flat.values))
+        specs = [self._describe(index, digest) for index in flat.leaf_indices()]
+        self.key: Any = type(operator), flat.node, tuple(specs), digest.digest()
+
+    def frozen(self) -> Operator:
+        """A copy of the operator, which shares only its large arrays with it."""
+        flat, kept = self._flat, copy.copy(self._operator)
+        arrays = [
+            leaf.copy() if type(leaf) is np.ndarray and leaf.nbytes < _COPIED_BYTES else leaf
+            for leaf in flat.arrays
+        ]
+        attributes = Outline(flat.node, flat.ties, flat.torch).build(arrays, flat.values)
+        for name, value in attributes.items():
+            object.__setattr__(kept, name, value)
+        return kept
+
+    def _describe(self, index: int, digest: Any) -> Hashable:
+        leaf = self._flat.arrays[index]
+        if isinstance(leaf, TensorSpec):
+            return leaf
         if isinstance(leaf, Tensor):
             raise TypeError(
-                f"{flat.path(index)} is a Tensor, whose values may change. An operator holds "
+                f"{self._flat.path(index)} is a Tensor, whose values may change. An operator holds "
                 "arrays: return them from weights(), or pass the tensor as an input."
             )
-        specs.append(leaf if isinstance(leaf, TensorSpec) else (leaf.dtype, leaf.shape))
-        for piece in () if isinstance(leaf, TensorSpec) else pieces(leaf, _HASHED_AT_ONCE):
+        if leaf.dtype.hasobject:
+            self._flat.check_dtypes()
+        for piece in pieces(leaf, _HASHED_AT_ONCE):
             digest.update(np.ascontiguousarray(piece).reshape(-1).view(np.uint8).data)
-    kept = copy.copy(operator)
-    for name, value in (
-        Outline(flat.node, flat.ties, flat.torch).build(flat.arrays, flat.values).items()
-    ):
-        object.__setattr__(kept, name, value)
-    return (type(operator), flat.node, tuple(specs), digest.digest()), kept
+        return leaf.dtype, leaf.shape

@@ -1,9 +1,10 @@
 """The stream resource."""
 
+import contextlib
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
@@ -12,7 +13,7 @@ from hal._checks import check_count
 from hal.device import commands
 from hal.device.arranged import tensor_for
 from hal.device.operators.built import DynamicOperator, Prepared, StaticOperator
-from hal.device.operators.definition import Operator, OperatorCall, content_of
+from hal.device.operators.definition import Content, Operator, OperatorCall
 from hal.device.spec import TensorSpec
 from hal.device.tensor import Claim, Tensor
 from hal.errors import ClosedError, OutOfMemoryError
@@ -137,12 +138,12 @@ class StreamResource:
 
     def find_static(self, operator: Operator, *inputs: Any) -> StaticOperator | None:
         """Like `build_static`, but None if it is not in the cache."""
-        found: StaticOperator | None = self._find((content_of(operator)[0], self._specs_of(inputs)))
+        found: StaticOperator | None = self._find((Content(operator).key, self._specs_of(inputs)))
         return found
 
     def find_dynamic(self, operator: Operator) -> DynamicOperator | None:
         """Like `build_dynamic`, but None if it is not in the cache."""
-        found: DynamicOperator | None = self._find((content_of(operator)[0], None))
+        found: DynamicOperator | None = self._find((Content(operator).key, None))
         return found
 
     def close(self) -> None:
@@ -184,38 +185,36 @@ class StreamResource:
         specs: tuple[TensorSpec, ...] | None,
         build: Callable[[Prepared], _Built],
     ) -> _Built:
-        content, operator = content_of(operator)
+        content = Content(operator)
         with self._lock:
-            built: _Built | None = self._find((content, specs))
-            if built is not None:
-                return built
-            claims, statics = set(self._ledger), set(self._statics)
-            had_workspace, contents = self._workspace, set(self._prepared)
-            if had_workspace is not None:  # which must not be kept alive if it is replaced
-                claims.remove(had_workspace._claim)
-            old_bytes = None if had_workspace is None else had_workspace.nbytes
-            del had_workspace
-            cached = set(self._cache)
-            try:
-                if (prepared := self._prepared.get(content)) is None:
-                    weights = self.put(operator.weights())
-                    prepared = Prepared(operator, weights, operator.kernels(self._device))
-                    self._prepared[content] = prepared
-                built = self._cache[content, specs] = build(prepared)
-            except BaseException:
-                # Its traceback would keep all this alive, so free it by hand.
-                for key in self._cache.keys() - cached:
-                    del self._cache[key]
-                for new_content in set(self._prepared) - contents:
-                    self._prepared.pop(new_content, None)
-                if self._workspace is not None and self._workspace.nbytes == old_bytes:
-                    claims.add(self._workspace._claim)
-                else:
-                    self._move_workspace(None)
-                self._discard(claims, statics)
-                raise
-            self._evict()
+            built: _Built | None = self._find((content.key, specs))
+            if built is None:
+                with self._undone_on_failure():
+                    if (prepared := self._prepared.get(content.key)) is None:
+                        frozen = content.frozen()
+                        weights = self.put(frozen.weights())
+                        prepared = Prepared(frozen, weights, frozen.kernels(self._device))
+                        self._prepared[content.key] = prepared
+                    built = self._cache[content.key, specs] = build(prepared)
+                self._evict()
             return built
+
+    @contextlib.contextmanager
+    def _undone_on_failure(self) -> Iterator[None]:
+        """Free what a failed build made, which the error's traceback would keep alive."""
+        claims, statics = weakref.WeakSet(self._ledger), set(self._statics)
+        contents, cached = set(self._prepared), set(self._cache)
+        try:
+            yield
+        except BaseException:
+            for key in self._cache.keys() - cached:
+                del self._cache[key]
+            for content in set(self._prepared) - contents:
+                self._prepared.pop(content, None)
+            if self._workspace is not None and self._workspace._claim not in claims:
+                self._move_workspace(None)
+            self._discard(set(claims), statics)
+            raise
 
     def _discard(self, spared_claims: set[Claim], spared_statics: set[StaticOperator]) -> None:
         for static in set(self._statics) - spared_statics:

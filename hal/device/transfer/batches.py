@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
-from hal.device.commands import checkpoint, copy, joined, pace, staged, submit
+from hal.device.commands import checkpoint, copy, pace, staged, submit
 from hal.device.context import Block, Context, Span
 from hal.device.staging import download, read_in_place, upload
 from hal.device.tensor import Tensor
@@ -13,7 +13,7 @@ from hal.device.timeline import Timeline
 from hal.device.transfer.allocation import SMALL_BYTES, packs
 from hal.plugin import Memory, Region
 from hal.tree.arrays import Array, bundle_of
-from hal.tree.layout import Layout, spec_of
+from hal.tree.layout import ALIGNMENT, Layout, spec_of
 
 #: A tensor in C order, and an array of its shape and dtype.
 Pair: TypeAlias = tuple[Tensor, Array]
@@ -39,10 +39,10 @@ def write_all(context: Context, timeline: Timeline, pairs: Iterable[Pair]) -> No
                 target[...] = array
 
         block = staged(context, layout.nbytes, produce)
-        for memory, (spans, regions) in _by_memory(batch, layout, block).items():
+        for memory, (spans, regions) in _by_memory(batch, layout, block, 0).items():
             arguments = block.memory, memory, regions
             reads = [(block, 0, layout.nbytes)]
-            submit(context, timeline, (reads, joined(spans), "hal_copy", arguments, None))
+            submit(context, timeline, (reads, spans, "hal_copy", arguments, None))
         pace(context, timeline, layout.nbytes)
 
 
@@ -52,10 +52,11 @@ def read_all(context: Context, timeline: Timeline, pairs: Iterable[Pair]) -> Non
     for batch in batches:
         layout = Layout.of(spec_of(array) for _, array in batch)
         block = context.allocate(layout.nbytes, "host")
-        for memory, (spans, regions) in _by_memory(batch, layout, block).items():
+        # Reading the padding between leaves does no harm, and saves keeping track of it.
+        for memory, (spans, regions) in _by_memory(batch, layout, block, ALIGNMENT - 1).items():
             arguments = memory, block.memory, [(start, to, size) for to, start, size in regions]
             writes = [(block, to - block.offset, to - block.offset + n) for to, _, n in regions]
-            submit(context, timeline, (joined(spans), writes, "hal_copy", arguments, None))
+            submit(context, timeline, (spans, writes, "hal_copy", arguments, None))
         checkpoint(context, timeline)
 
         def consume(view: Any, at: int, layout: Layout = layout, batch: _Batch = batch) -> None:
@@ -86,19 +87,24 @@ def _sorted_out(pairs: Iterable[Pair]) -> tuple[_Batch, Iterator[_Batch]]:
 
 
 def _by_memory(
-    batch: _Batch, layout: Layout, staging: Block
+    batch: _Batch, layout: Layout, staging: Block, gap: int
 ) -> dict[Memory, tuple[list[Span], list[Region]]]:
-    """Each allocation's spans, and the regions that copy to them. Neighbours become one region."""
-    groups: dict[Memory, tuple[list[Span], list[Region]]] = defaultdict(lambda: ([], []))
-    for (span, _), offset in zip(batch, layout.offsets()):
-        block, start, stop = span
-        spans, regions = groups[block.memory]
-        spans.append(span)
-        at, to, nbytes = staging.offset + offset, block.offset + start, stop - start
-        if regions and (last := regions[-1])[0] + last[2] == at and last[1] + last[2] == to:
-            regions[-1] = last[0], last[1], last[2] + nbytes
+    """Each allocation's spans, and the regions that copy to them.
+
+    Leaves that lie in one block as they do in `layout`, at most `gap` apart, become one of each.
+    """
+    runs: list[list[Any]] = []
+    run: list[Any] = [None]
+    for ((block, start, stop), _), offset in zip(batch, layout.offsets()):
+        if block is run[0] and start - run[2] <= gap and start - run[1] == offset - run[3]:
+            run[2] = stop
         else:
-            regions.append((at, to, nbytes))
+            runs.append(run := [block, start, stop, offset])
+    groups: dict[Memory, tuple[list[Span], list[Region]]] = defaultdict(lambda: ([], []))
+    for block, start, stop, offset in runs:
+        spans, regions = groups[block.memory]
+        spans.append((block, start, stop))
+        regions.append((staging.offset + offset, block.offset + start, stop - start))
     return groups
 
 

@@ -17,6 +17,8 @@ def pair_up(flat: Flat, out: Flat) -> dict[int, int]:
     if flat.node != out.node:
         difference = first_difference(flat.node, out.node, out.label)
         raise ValueError(f"out must have the tree's structure, but {difference}.")
+    if flat.ties is None and out.ties is None:
+        return dict(enumerate(range(len(out.arrays))))
     sources: dict[int, int] = {}
     for source, target in zip(flat.leaf_indices(), out.leaf_indices()):
         if sources.setdefault(target, source) != source:
@@ -41,11 +43,11 @@ def check_tensors(context: Context, flat: Flat) -> None:
 def check_targets(context: Context, flat: Flat, out: Flat, sources: dict[int, int]) -> None:
     """Each tensor of `out` must be able to take its leaf."""
     check_tensors(context, out)
-    ranges: defaultdict[Block, list[tuple[int, int, int]]] = defaultdict(list)
+    tensors, leaves = out.arrays, flat.arrays
     for index, source in sources.items():
-        tensor, leaf = out.arrays[index], flat.arrays[source]
+        tensor, leaf = tensors[index], leaves[source]
         is_array = type(leaf) is np.ndarray
-        if is_array and tensor.kind == "storage":
+        if is_array and tensor._claim.kind == "storage":
             tensor._check_host_access("written", out.path(index))
         fits = leaf.shape == tensor._shape or (is_array and tensor._fits(leaf.shape))
         if not fits or (leaf.dtype != tensor._dtype and device_dtype(leaf.dtype) != tensor._dtype):
@@ -53,6 +55,13 @@ def check_targets(context: Context, flat: Flat, out: Flat, sources: dict[int, in
                 f"{out.path(index)} is {tensor.dtype} {tensor.spec.shape}, but "
                 f"{flat.path(source)} is {leaf.dtype} {leaf.shape}. They must be the same."
             )
+    if len({tensor._claim for tensor in tensors}) < len(tensors):
+        _check_apart(out)
+
+
+def _check_apart(out: Flat) -> None:
+    ranges: defaultdict[Block, list[tuple[int, int, int]]] = defaultdict(list)
+    for index, tensor in enumerate(out.arrays):
         if span := tensor._span():
             ranges[span[0]].append((span[1], span[2], index))
     for parts in ranges.values():

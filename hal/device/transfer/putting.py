@@ -67,10 +67,10 @@ def _write(
         for tensor, leaf in pairs:
             if type(leaf) is not np.ndarray:
                 tensor.copy_from(leaf, stream=stream)
-            elif leaf.dtype == tensor._dtype:
-                yield from tensor._writes(leaf)
+            elif type(tensor) is Tensor and leaf.dtype == tensor._dtype:
+                yield tensor, leaf
             else:
-                yield from tensor._writes(leaf.astype(tensor._dtype))
+                yield from tensor._writes(leaf.astype(tensor._dtype, copy=False))
 
     write_all(device._context, timeline, from_host())
 
