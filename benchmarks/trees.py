@@ -159,7 +159,9 @@ def operator_call(rounds: int) -> None:
     stream, repeats = device.stream(), 300
     x, y, start = (device.zeros(64, np.uint32) for _ in range(3))
     with stream.capture() as capture:
-        _Count().run(hal.OperatorCall(stream, None, y, _Count().kernels(device), None), x)
+        _Count().run(
+            hal.OperatorCall(stream, stream.resource, None, _Count().kernels(device), y, None), x
+        )
     built = []
     for tag in range(3):
         (operator := _Count()).tag = tag

@@ -57,7 +57,7 @@ class Pending(Future[Any]):
 
     def _check_process(self) -> None:
         if self._pid != os.getpid() and not self.done():
-            raise ClosedError("This future completes only in the process that made it.")
+            raise ClosedError("This future completes only in the process that submitted the work.")
 
 
 class Completer:

@@ -190,3 +190,29 @@ def test_work_runs_in_the_callers_thread_when_no_other_can_be_started(device, mo
     with monkeypatch.context() as patch:
         patch.setattr(threading.Thread, "start", refuse)
         assert not device.zeros(2 << 20, "u1").numpy().any()
+
+
+def test_done_callbacks_run_before_exit():
+    code = """
+        device = hal.open("shm")
+        stream, tensor = device.stream(), device.zeros(1, "u1")
+        stream.launch(device.kernel(python=lambda _: time.sleep(0.1)), 1, writes=tensor)
+        device.get_async(tensor).add_done_callback(lambda f: (time.sleep(0.1), print(f.result())))
+    """
+    assert run_python(code) == "[0]\n"
+
+
+def test_a_forked_child_goes_on_without_its_parents_pending_reads(device, gate):
+    kernel, started, release = gate
+    slow, tensor = device.stream(), device.zeros(4, "u1")
+    slow.launch(kernel, 1)
+    started.wait()
+    future = device.get_async(tensor, stream=slow)
+
+    def child():
+        tensor.fill(1)
+        assert device.get_async(tensor).result(30).all()
+
+    with forked(child):
+        release.set()
+    assert not future.result(30).any()

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hal.device import commands
 from hal.device.checks import as_source
 from hal.device.spec import Bounded, TensorSpec
 from hal.device.tensor import Claim, Tensor
+from hal.device.timeline import Timeline
 from hal.errors import CorruptDataError
 from hal.tree.arrays import Array, Shape
 
@@ -100,6 +102,12 @@ class ArrangedTensor(Tensor):
 
     def _fill(self, item: bytes, stream: "Stream | None") -> None:
         self._items._fill(item, stream)
+
+    def _empty(self, timeline: Timeline) -> None:
+        """Set each bounded size to 0."""
+        if self._sizes is not None and (span := self._sizes._span()):
+            sizes = [0 if isinstance(size, Bounded) else size for size in self._spec.shape]
+            commands.fill(self._claim.context, timeline, span, np.array(sizes, _SIZE).tobytes())
 
     def _place(self) -> Hashable:
         return self._claim, self._offset, self._spec

@@ -31,6 +31,8 @@ class _Position(threading.local):
     #: The number of the callback that this thread is running, and the stream of its lane.
     number: float = math.inf
     timeline: Any = None
+    #: Did its entry name all that it touches, so that no earlier one can be in its way?
+    is_cleared = False
 
 
 position = _Position()
@@ -44,6 +46,8 @@ class Entry:
     writes: _Spans = ()
     #: Another stream, and the last of its lane's entries that must go first.
     after: tuple[Hashable, float] | None = None
+    #: Is it the user's code, which may be waiting for anything?
+    is_callback: bool = False
     number: int = 0
     #: The last entry of each lane that it conflicts with.
     conflicts: dict[Any, int] = field(default_factory=dict)
@@ -57,7 +61,8 @@ class Lane:
         #: The thread, for the second kind.
         self.user = user
         #: The number of the last entry that has gone, under the two names that a history asks for.
-        self.finished = self.sound = 0
+        self.finished: float = 0
+        self.sound: float = 0
         self.waiters: list[Any] = []
 
     def wake(self) -> None:
@@ -66,12 +71,13 @@ class Lane:
 
 
 class Backlog:
-    """`wait`, `drain` and `with_turn` take the lock. The rest is called under it."""
+    """Its methods that wait take the lock. The rest is called under it."""
 
     def __init__(self, lock: Any) -> None:
         #: Empty nearly always, and then nothing else here is needed.
         self.lanes: dict[Hashable, Lane] = {}
         self._lock = lock
+        self._callbacks = 0
 
     def ahead(self, key: Hashable, number: float) -> Lane | None:
         """A stream's lane, if that has an entry before `number`."""
@@ -83,8 +89,11 @@ class Backlog:
         found = self.ahead(key, number) or self._awaited(entry)
         if found or not (entry.reads or entry.writes):
             return found
-        if number == math.inf:
-            return next((lane for lane, n in _conflicts(entry).items() if n > lane.finished), None)
+        if position.is_cleared:
+            return None
+        found = next((lane for lane, n in _conflicts(entry).items() if n > lane.finished), None)
+        if found is None or number == math.inf:
+            return found
         # A callback's work comes before some of the entries, which the histories cannot tell apart.
         for lane in list(self.lanes.values()):
             earlier = itertools.takewhile(lambda other: other.number < number, lane.entries)
@@ -112,6 +121,11 @@ class Backlog:
         number = next_number()
         self.wait(lambda: self._first_ahead(number))
 
+    def catch_up(self, key: Hashable) -> None:
+        """Wait for a stream's entries, unless a callback may be what holds them up."""
+        number = next_number()
+        self.wait(lambda: None if self._callbacks else self.ahead(key, number))
+
     def progress(self, timeout: float) -> bool:
         """Wait for any one entry that comes before this thread, and say whether one went."""
         with self._lock:
@@ -134,6 +148,7 @@ class Backlog:
             ).start()
             self.lanes[key] = lane
         entry.number, entry.conflicts = next_number(), _conflicts(entry)
+        self._callbacks += entry.is_callback
         lane.entries.append(entry)
         mark: Any = {lane: entry.number}
         for spans, note in ((entry.reads, History.note_read), (entry.writes, History.note_write)):
@@ -200,6 +215,7 @@ class Backlog:
             del action
             with self._lock:
                 entry = lane.entries.popleft()
+                self._callbacks -= entry.is_callback
                 entry.action = None  # which may refer to the entry
                 lane.finished = lane.sound = entry.number
                 del entry

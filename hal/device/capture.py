@@ -38,7 +38,7 @@ class Capture:
 
     def __init__(self, stream: "Stream") -> None:
         self._stream = stream
-        self._outer: Timeline | None = None
+        self._outer: Stream | None = None
         self._plan: _Plan | None = None
         self._state = "new"
 
@@ -53,12 +53,12 @@ class Capture:
             if position.timeline is timeline:
                 raise RuntimeError("A callback cannot capture its own stream. Use another stream.")
             self._state, timeline.captured = "open", []
-        self._outer, context.caller.timeline = context.caller.timeline, timeline
+        self._outer, context.caller.stream = context.caller.stream, self._stream
         return self
 
     def __exit__(self, error_type: object, *details: object) -> None:
         context, timeline = self._stream._context, self._stream._timeline
-        context.caller.timeline = self._outer
+        context.caller.stream = self._outer
         with context.lock:
             commands, timeline.captured = timeline.captured or [], None
             self._state = "failed"
@@ -72,10 +72,10 @@ class Capture:
         """Queue the commands on `stream`, or else on the one that they were captured from."""
         own, plan = self._stream, self._plan
         context = own._context
-        if stream is not None:
-            timeline = own._device._timeline_of(stream)
+        if stream is None and not (context.caller.stream or context.caller.timeline):
+            timeline = own._timeline
         else:
-            timeline = context.caller.timeline or own._timeline
+            timeline = own._device._timeline_of(stream)
         if plan is None:
             if self._state == "freed":
                 raise ClosedError("The capture has been freed.")

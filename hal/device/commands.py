@@ -51,17 +51,25 @@ def submit(context: Context, timeline: Timeline, command: Command) -> None:
                 raise
     if not is_simple:
         in_order(context, timeline, Entry(lambda: issue(timeline, *command[:4]), reads, writes))
-        if any(span[0].exports for span in (*reads, *writes)):
+        if any(map(is_exported, (*reads, *writes))):
             finish(context, timeline)  # the library that holds the export will not wait for it
     timeline.burden += _COMMAND_BYTES
     if timeline.burden >= _ROUND_BYTES:
         pace(context, timeline, 0)
 
 
+def is_exported(span: Span | None) -> bool:
+    if span is None or not span[0].exports:
+        return False
+    return any(start < span[2] and span[1] < stop for start, stop in list(span[0].exports))
+
+
 def pace(context: Context, timeline: Timeline, staged_bytes: int) -> None:
     """Bound what a stream's queue takes: at the end of each round, wait for the one before."""
     timeline.burden += staged_bytes
     if timeline.burden >= _ROUND_BYTES:
+        if context.backlog.lanes and position.number == math.inf:
+            context.backlog.catch_up(timeline)
         earlier, timeline.checkpoint = timeline.checkpoint, checkpoint(context, timeline)
         timeline.burden = 0
         context.wait(timeline, earlier)
@@ -150,14 +158,17 @@ def hold(context: Context, timeline: Timeline, entry: Entry, work: Callable[[], 
 
 
 @contextlib.contextmanager
-def as_callback(context: Context, timeline: Timeline, number: float) -> Iterator[None]:
+def as_callback(
+    context: Context, timeline: Timeline, number: float, is_cleared: bool = False
+) -> Iterator[None]:
     """On a lane's thread, make this thread's commands take the place of that lane's entry."""
     context.caller.timeline = position.timeline = timeline
-    position.number = number
+    position.number, position.is_cleared = number, is_cleared
     try:
         yield
     finally:
-        del context.caller.timeline, position.timeline, position.number
+        del context.caller.timeline
+        vars(position).clear()
 
 
 def finish(context: Context, timeline: Timeline, timeout: float = math.inf) -> bool:

@@ -55,8 +55,8 @@ class Block(History):
         self.memory = memory = chunk.memory
         #: The whole of `memory`, if a tensor here may be used by the host in place.
         self.view = memory.view if memory.coherent else None
-        #: An item for each live DLPack export.
-        self.exports: list[None] | None = None
+        #: The range of each live DLPack export.
+        self.exports: list[tuple[int, int]] | None = None
         #: The history of the backlog's entries, if any has touched it.
         self.held: History | None = None
         self._context = context
@@ -74,7 +74,9 @@ Span: TypeAlias = tuple[Block, int, int]
 
 
 class _Caller(threading.local):
-    #: Where commands go when they are given no stream, inside a capture or a callback.
+    #: Where commands go when they are given no stream: inside a capture or an operator, that
+    #: `Stream`, and else inside a callback, its timeline.
+    stream: Any = None
     timeline: Timeline | None = None
 
 
@@ -397,16 +399,18 @@ class Context:
         self.lock = threading.RLock()
         self._waits.clear()
         held, self.backlog = self.backlog.lanes, Backlog(self.lock)
+        for lane in held.values():
+            lane.finished = lane.sound = math.inf
         if not self.hooks.owner.is_host:
             self._stage = "released"
             self._refuse(
                 f"Device {self.info.id} was opened before this process was forked, and drivers do "
                 "not survive that. Start processes with hal.spawn(), and open devices in them."
             )
-        elif any(lane.user is None and lane.entries for lane in held.values()):
+        elif any(isinstance(key, Timeline) and lane.entries for key, lane in held.items()):
             self.refusal = self.refusal or (
                 DeviceLostError,
-                f"Device {self.info.id} had callbacks pending when this process was forked, so "
+                f"Device {self.info.id} had work held back when this process was forked, so "
                 "work on it is lost. Synchronize its streams before forking.",
             )
 

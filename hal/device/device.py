@@ -131,7 +131,9 @@ class Device:
         if context.refusal is not None:
             context.check_open()
         if stream is None:
-            return context.caller.timeline or context.default_timeline()
+            stream = context.caller.stream
+            if stream is None:
+                return context.caller.timeline or context.default_timeline()
         if not isinstance(stream, Stream):
             raise TypeError(f"stream must come from Device.stream(), not be {stream!r}.")
         if stream._context is not context:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hal.device.context import Block, Context, Span
+from hal.device.context import Context, Span
 from hal.device.staging import read_in_place, with_turn
 from hal.device.timeline import Timeline
 from hal.tree.arrays import Array
@@ -33,23 +33,25 @@ _CODE_AT, _TENSOR_AT = _POINTER + 12, 16 + 2 * _POINTER
 class _Export:
     """The base of an exported array. While it lives, so does its block, even past `close`."""
 
-    def __init__(self, context: Context, block: Block, address: int, nbytes: int) -> None:
-        self._context, self._block = context, block
+    def __init__(self, context: Context, span: Span) -> None:
+        block, start, stop = span
+        assert block.view is not None
+        self._context, self._block, self._range = context, block, (start, stop)
         self.__array_interface__ = {
             "version": 3,
             "typestr": "|u1",
-            "shape": (nbytes,),
-            "data": (address, False),
+            "shape": (stop - start,),
+            "data": (block.view.ctypes.data + block.offset + start, False),
         }
         if block.exports is None:
             block.exports = []
-        block.exports.append(None)
+        block.exports.append(self._range)
         context.exports[id(self)] = block
 
     def __del__(self) -> None:
         context = self._context
         assert self._block.exports
-        self._block.exports.pop()
+        self._block.exports.remove(self._range)
         context.exports.pop(id(self), None)
         if context.closed:
             context.tidy()
@@ -57,13 +59,9 @@ class _Export:
 
 def share(context: Context, timeline: Timeline, span: Span) -> Array:
     """Return the bytes of a mapped span, once all work that is queued on it has finished."""
-    block, start, stop = span
     with context.lock:
         context.check_open()
-        assert block.view is not None
-        export = _Export(
-            context, block, block.view.ctypes.data + block.offset + start, stop - start
-        )
+        export = _Export(context, span)
     # The other library may write, so readers are waited for as well as writers.
     with_turn(context, timeline, span, True, lambda users: None)
     read_in_place(context, timeline, span, lambda view, offset: None)

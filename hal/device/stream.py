@@ -159,7 +159,7 @@ class Stream:
         """
         if not callable(function) or inspect.iscoroutinefunction(function):
             raise TypeError(f"callback takes a plain function, not {function!r}.")
-        context, timeline, entry = self._context, self._timeline, Entry(None)
+        context, timeline, entry = self._context, self._timeline, Entry(None, is_callback=True)
 
         def call() -> None:
             context.wait(timeline, timeline.queued)

@@ -127,14 +127,14 @@ class Tensor(DeviceArray):
         """Copy in a tensor of the same shape and dtype. It may overlap, or be on another device."""
         if not isinstance(tensor, Tensor):
             raise TypeError(f"copy_from takes a Tensor, not {type(tensor).__name__}. Use write().")
+        if tensor._arrangement != self._arrangement:
+            self.device.put(tensor, self, stream=stream)
+            return
         if (tensor._dtype, tensor._shape) != (self._dtype, self._shape):
             raise ValueError(
                 f"The source is {tensor._dtype} {tensor._shape}, but the target is "
                 f"{self._dtype} {self._shape}. They must be the same."
             )
-        if tensor._arrangement != self._arrangement:
-            self.device.transfers._rearrange(tensor, self, stream)
-            return
         context, timeline = self._claim.context, self._claim.device._timeline_of(stream)
         source, target = tensor._span(), self._span()
         if source is None or target is None:

@@ -8,6 +8,7 @@ are hashable, and equal when their structures are.
 
 import reprlib
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 Node: TypeAlias = str | tuple[Any, Any, Any]
@@ -18,6 +19,7 @@ DICT = "dict"
 ORDERED_DICT = "ordered"
 LIST = "list"
 TUPLE = "tuple"
+_MAPPINGS = (DICT, ORDERED_DICT)
 KEY_TYPES = frozenset((str, int))
 MAX_DEPTH = 100
 
@@ -44,15 +46,51 @@ def _array_paths(node: Node, path: str) -> Iterator[str]:
             yield from _array_paths(child, path + step(kind, keys, index))
 
 
-def first_difference(expected: Node, found: Node, path: str) -> str:
-    """Say where two unequal structures part."""
+def matching_leaves(expected: Node, found: Node, label: str) -> list[int]:
+    """For each array leaf of `expected`, the position of the same one in `found`.
+
+    Mappings are matched by key. Raises ValueError, with the first difference, if there is one.
+    """
+    positions: list[int] = []
+
+    def match(expected: Node, found: Node, first: int, path: str) -> None:
+        if expected == found:
+            positions.extend(range(first, first + _count_arrays(found)))
+            return
+        if isinstance(expected, tuple) and isinstance(found, tuple):
+            (kind, keys, children), places = expected, None
+            if kind in _MAPPINGS and found[0] in _MAPPINGS and set(keys) == set(found[1]):
+                index_of = {key: index for index, key in enumerate(found[1])}
+                places = [index_of[key] for key in keys]
+            elif (kind, keys, len(children)) == (found[0], found[1], len(found[2])):
+                places = list(range(len(children)))
+            if places is not None:
+                starts = list(accumulate(map(_count_arrays, found[2]), initial=first))
+                for index, (child, at) in enumerate(zip(children, places)):
+                    match(child, found[2][at], starts[at], path + step(kind, keys, index))
+                return
+        difference = _difference(expected, found, path)
+        raise ValueError(f"{label} must have the tree's structure, but {difference}.")
+
+    match(expected, found, 0, label)
+    return positions
+
+
+def _count_arrays(node: Node) -> int:
+    children = node if isinstance(node, str) else node[2]
+    return children.count(ARRAY) if isinstance(children, str) else sum(map(_count_arrays, children))
+
+
+def _difference(expected: Node, found: Node, path: str) -> str:
     if isinstance(expected, tuple) and isinstance(found, tuple):
-        kind, keys, children = expected
-        if (kind, keys, len(children)) == (found[0], found[1], len(found[2])):
-            index = next(i for i, pair in enumerate(zip(children, found[2])) if pair[0] != pair[1])
-            return first_difference(
-                children[index], found[2][index], path + step(kind, keys, index)
-            )
+        kind, keys, _ = expected
+        if kind in _MAPPINGS and found[0] in _MAPPINGS:
+            for these, those, verb in (
+                (keys, found[1], "lacks the"),
+                (found[1], keys, "has the extra"),
+            ):
+                if odd := set(these).difference(those):
+                    return f"{path} {verb} key {next(key for key in these if key in odd)!r}"
     return f"{path} is {_sketch(found)} where {_sketch(expected)} is needed"
 
 

@@ -1,19 +1,21 @@
 """The stream resource."""
 
 import contextlib
+import math
 import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
 from hal._checks import check_count
-from hal.device import commands
-from hal.device.arranged import tensor_for
+from hal.device.arranged import ArrangedTensor, tensor_for
+from hal.device.backlog import position
 from hal.device.operators.built import DynamicOperator, Prepared, StaticOperator
-from hal.device.operators.definition import Content, Operator, OperatorCall
+from hal.device.operators.content import Content
+from hal.device.operators.definition import Operator, OperatorCall
 from hal.device.spec import TensorSpec
 from hal.device.tensor import Claim, Tensor
 from hal.errors import ClosedError, OutOfMemoryError
@@ -23,41 +25,45 @@ if TYPE_CHECKING:
     from hal.device.stream import Stream
 
 _Built = TypeVar("_Built", StaticOperator, DynamicOperator)
+#: An operator's content, and its inputs' specs if it is static.
+_Key: TypeAlias = tuple[Hashable, tuple[TensorSpec, ...] | None]
 
 
 class StreamResource:
     """`Stream.resource`: scratch memory, weights and built operators for one stream.
 
-    Thread-safe: its builds and its operators' calls take turns.
+    Thread-safe: its builds and its operators' calls take turns. A host callback may only look.
     """
 
     def __init__(self, stream: "Stream") -> None:
         self._stream = stream
         self._device = stream._device
-        self._lock = threading.RLock()
+        #: One for a whole build or call, and one that is never held for long, for the two tables.
+        self._lock, self._tables = threading.RLock(), threading.RLock()
         self._closed = False
         self._workspace: Tensor | None = None
         #: The purpose and size of each live tensor that was made here.
-        self._ledger: weakref.WeakKeyDictionary[Claim, tuple[str, int]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._ledger = weakref.WeakKeyDictionary[Claim, tuple[str, int]]()
+        #: Both kinds of operator, least recently asked for first.
+        self._cache: dict[_Key, Any] = {}
         self._capacity = 64
-        #: Both kinds of operator, least recently asked for first. A dynamic one has no specs.
-        self._cache: dict[tuple[Hashable, tuple[TensorSpec, ...] | None], Any] = {}
         #: These include the evicted ones that someone still holds.
-        self._prepared: weakref.WeakValueDictionary[Hashable, Prepared] = (
-            weakref.WeakValueDictionary()
-        )
-        self._statics: weakref.WeakSet[StaticOperator] = weakref.WeakSet()
-        #: The calls in progress: an operator may call others.
-        self._calls: list[OperatorCall] = []
+        self._prepared = weakref.WeakValueDictionary[Hashable, Prepared]()
+        self._statics = weakref.WeakSet[StaticOperator]()
+        #: The operators that are running, each with its workspace: one may call others.
+        self._running: list[tuple[object, Tensor | None]] = []
+
+    @property
+    def stream(self) -> "Stream":
+        return self._stream
 
     # Memory
 
     @property
     def current_workspace(self) -> Tensor | None:
-        """The whole workspace, as uint8, or None if none has been asked for."""
-        return self._workspace
+        """The whole workspace, as uint8, or None if there is none yet."""
+        workspace = self._workspace
+        return None if workspace is None or workspace.freed else workspace
 
     def workspace(self, nbytes: int) -> Tensor:
         """Return the workspace, first replacing it with a larger one of zeros if it is too small.
@@ -65,42 +71,34 @@ class StreamResource:
         That does not wait, and work that is queued keeps the old one.
         """
         nbytes = check_count("nbytes", nbytes)
-        with self._lock:
-            self._check_open()
-            old = self._workspace
-            if old is not None and old.nbytes >= nbytes and not old.freed:
+        with self._turn():
+            old = self.current_workspace
+            if old is not None and old.nbytes >= nbytes:
                 return old
             # With room to spare, or sizes that creep up would replace it every time.
-            roomy = 0 if old is None or old.freed else old.nbytes * 3 // 2
-            del old
-            self._move_workspace(None)
+            roomy = max(nbytes, 0 if old is None else old.nbytes * 3 // 2)
             try:
-                new = self._device.empty(max(nbytes, roomy), np.uint8)
+                new = self._device.zeros(roomy, np.uint8, stream=self._setup_stream())
             except OutOfMemoryError:
-                new = self._device.empty(nbytes, np.uint8)
-            context, timeline = self._stream._context, self._stream._timeline
-            if span := new._span():  # now, and not at each replay of a capture that is open
-                timeline = timeline if timeline.captured is None else context.default_timeline()
-                commands.fill(context, timeline, span, b"\0")
+                new = self._device.zeros(nbytes, np.uint8, stream=self._setup_stream())
             self._move_workspace(self._entered(new, "workspace"))
             return new
 
     def allocate(self, specs: Any, purpose: str) -> Any:
         """Like `Device.allocate`. The tensors count towards `purpose`, and go with `close`."""
-        with self._lock:
-            self._check_open(purpose)
+        with self._turn():
             return self._entered(self._device.allocate(specs, stream=self._setup_stream()), purpose)
 
-    def put(self, tree: Any, purpose: str = "weights") -> Any:
+    def put(self, tree: Any, purpose: str = "weights", *, keep_order: bool = False) -> Any:
         """Like `Device.put`. The tensors count towards `purpose`, and go with `close`."""
-        with self._lock:
-            self._check_open(purpose)
-            return self._entered(self._device.put(tree, stream=self._setup_stream()), purpose)
+        with self._turn():
+            tensors = self._device.put(tree, keep_order=keep_order, stream=self._setup_stream())
+            return self._entered(tensors, purpose)
 
     def report(self) -> dict[str, int]:
         """The bytes of its live tensors, by purpose."""
         totals: Counter[str] = Counter()
-        with self._lock:
+        with self._tables:
             for claim, (purpose, nbytes) in list(self._ledger.items()):
                 if not (claim.freed or claim.context.closed):
                     totals[purpose] += nbytes
@@ -115,18 +113,15 @@ class StreamResource:
 
     @capacity.setter
     def capacity(self, count: int) -> None:
-        with self._lock:
-            self._capacity = check_count("capacity", count)
-            self._evict()
+        self._capacity = check_count("capacity", count)
+        self._evict(self._capacity)
 
     def build_static(self, operator: Operator, *inputs: Any) -> StaticOperator:
         """Return the operator for these specs, or ones like these arrays, from the cache or new."""
         specs = self._specs_of(inputs)
 
         def build(prepared: Prepared) -> StaticOperator:
-            tensors = self.allocate(specs, "inputs")
-            outputs = self.allocate(prepared.operator.outputs(*specs), "outputs")
-            self._statics.add(built := StaticOperator(self, prepared, tensors, outputs))
+            self._statics.add(built := StaticOperator(self, prepared, specs))
             built._record()
             return built
 
@@ -148,9 +143,10 @@ class StreamResource:
 
     def close(self) -> None:
         """Free its tensors and its operators. Work that is already queued is not affected."""
+        _refuse_in_callback()
         with self._lock:
             self._closed, self._workspace = True, None
-            self._cache.clear()
+            self._evict(0)
             for prepared in list(self._prepared.values()):
                 prepared.kernels = None
             self._discard(set(), set())
@@ -165,18 +161,26 @@ class StreamResource:
         state = "closed" if self._closed else f"{len(self._cache)} operators, {self.report()}"
         return f"<hal.StreamResource on {self._device.info.id}: {state}>"
 
-    def _specs_of(self, inputs: Sequence[Any]) -> tuple[TensorSpec, ...]:
-        specs = (
-            each if isinstance(each, TensorSpec) else TensorSpec(*_shape_and_dtype(each))
-            for each in inputs
-        )
-        return tuple(map(self._device.transfers.device_spec, specs))
+    def _turn(self) -> Any:
+        """The lock for a build or a call."""
+        if position.number != math.inf:
+            _refuse_in_callback()
+        if self._closed:
+            raise _closed()
+        return self._lock
 
-    def _find(self, key: Any) -> Any:
-        with self._lock:
-            self._check_open()
-            if (built := self._cache.pop(key, None)) is not None:
-                self._cache[key] = built
+    def _specs_of(self, inputs: Sequence[Any]) -> tuple[TensorSpec, ...]:
+        return tuple(self._device.transfers.device_spec(_input_spec(each)) for each in inputs)
+
+    def _find(self, key: _Key) -> Any:
+        self._stream._context.check_open()
+        if self._closed:
+            raise _closed()
+        with self._tables:
+            built = self._cache.pop(key, None)
+            if built is None or any(claim.freed for claim in built._claims):
+                return None
+            self._cache[key] = built
             return built
 
     def _build(
@@ -186,34 +190,45 @@ class StreamResource:
         build: Callable[[Prepared], _Built],
     ) -> _Built:
         content = Content(operator)
-        with self._lock:
+
+        def attempt() -> _Built:
+            with self._undone_on_failure():
+                prepared = self._prepared.get(content.key)
+                if prepared is None or any(claim.freed for claim in prepared.claims):
+                    weights = self.put(arrays := operator.weights())
+                    frozen = content.frozen(arrays)
+                    prepared = Prepared(frozen, weights, frozen.kernels(self._device))
+                    self._prepared[content.key] = prepared
+                return build(prepared)
+
+        with self._turn():
             built: _Built | None = self._find((content.key, specs))
             if built is None:
-                with self._undone_on_failure():
-                    if (prepared := self._prepared.get(content.key)) is None:
-                        frozen = content.frozen()
-                        weights = self.put(frozen.weights())
-                        prepared = Prepared(frozen, weights, frozen.kernels(self._device))
-                        self._prepared[content.key] = prepared
-                    built = self._cache[content.key, specs] = build(prepared)
-                self._evict()
+                try:
+                    built = attempt()
+                except OutOfMemoryError:
+                    if not self._cache:
+                        raise
+                    self._evict(0)
+                built = built or attempt()
+                with self._tables:
+                    self._cache[content.key, specs] = built
+                self._evict(self._capacity)
             return built
 
     @contextlib.contextmanager
     def _undone_on_failure(self) -> Iterator[None]:
         """Free what a failed build made, which the error's traceback would keep alive."""
-        claims, statics = weakref.WeakSet(self._ledger), set(self._statics)
-        contents, cached = set(self._prepared), set(self._cache)
+        claims, statics = weakref.WeakSet(self._ledger), weakref.WeakSet(self._statics)
+        contents, workspace = set(self._prepared), self._workspace
         try:
             yield
         except BaseException:
-            for key in self._cache.keys() - cached:
-                del self._cache[key]
             for content in set(self._prepared) - contents:
                 self._prepared.pop(content, None)
-            if self._workspace is not None and self._workspace._claim not in claims:
-                self._move_workspace(None)
-            self._discard(set(claims), statics)
+            if self._workspace is not workspace:
+                self._move_workspace(workspace)
+            self._discard(set(claims), set(statics))
             raise
 
     def _discard(self, spared_claims: set[Claim], spared_statics: set[StaticOperator]) -> None:
@@ -222,14 +237,15 @@ class StreamResource:
         for claim in set(self._ledger) - spared_claims:
             claim.free()
 
-    def _evict(self) -> None:
-        while len(self._cache) > self._capacity:
-            del self._cache[next(iter(self._cache))]
+    def _evict(self, keep: int) -> None:
+        with self._tables:
+            while len(self._cache) > keep:
+                del self._cache[next(iter(self._cache))]
 
     def _move_workspace(self, workspace: Tensor | None) -> None:
         self._workspace = workspace
         for static in self._statics:
-            if static._scratch is not None:
+            if static._uses_workspace:
                 static._capture = None  # to be recorded again at its next call
 
     def _workspace_for(self, spec: TensorSpec | None) -> Tensor | None:
@@ -239,49 +255,75 @@ class StreamResource:
         whole = self.workspace(transfers.nbytes(spec))
         return tensor_for(whole._claim, 0, transfers.device_spec(spec))
 
-    def _current_stream(self, scratch: TensorSpec | None) -> "Stream":
-        """The stream for a call that needs this scratch memory."""
+    def _stream_for_call(self, uses_workspace: bool) -> "Stream":
+        """Inside a capture or another operator, that one's stream. Otherwise its own."""
         if self._closed:
-            self._check_open()
-        if not self._calls:
-            return self._stream
-        if scratch is not None and any(call.workspace is not None for call in self._calls):
-            raise RuntimeError(
-                "An operator that uses the workspace cannot call another that does, which would "
-                "overwrite it. Give one of them tensors of its own."
-            )
-        return self._calls[-1].stream
+            raise _closed()
+        if uses_workspace:
+            if self._workspace is not None and self._workspace._claim.freed:
+                self._move_workspace(None)
+            for outer, workspace in self._running:
+                if workspace is not None:
+                    raise RuntimeError(
+                        "An operator that uses the workspace cannot call another that does, which "
+                        "would overwrite it. Give one of them tensors of its own."
+                    )
+                if isinstance(outer, StaticOperator):
+                    outer._uses_workspace = True
+        stream: Stream = self._stream._context.caller.stream or self._stream
+        return stream
 
     def _setup_stream(self) -> "Stream":
         """A stream that is not being captured."""
         return self._stream if self._stream._timeline.captured is None else self._device.stream()
 
     def _run(
-        self, prepared: Prepared, stream: "Stream", inputs: Sequence[Tensor], out: Any, scratch: Any
+        self,
+        built: StaticOperator | DynamicOperator,
+        stream: "Stream",
+        inputs: Sequence[Tensor],
+        out: Any,
+        workspace: Tensor | None,
     ) -> None:
-        call = OperatorCall(stream, prepared.weights, out, prepared.kernels, scratch)
-        caller = stream._context.caller
-        outer, caller.timeline = caller.timeline, stream._timeline
-        self._calls.append(call)
+        prepared, caller = built._prepared, stream._context.caller
+        if isinstance(workspace, ArrangedTensor):
+            workspace._empty(stream._timeline)
+        call = OperatorCall(stream, self, prepared.weights, prepared.kernels, out, workspace)
+        outer, depth = caller.stream, len(self._running)
         try:
-            prepared.operator.run(call, *inputs)
+            caller.stream = stream
+            self._running.append((built, workspace))
+            prepared.run(call, inputs)
         finally:
-            caller.timeline = outer
-            self._calls.pop()
+            caller.stream = outer
+            del self._running[depth:]
 
     def _entered(self, tree: Any, purpose: str) -> Any:
-        for tensor in Flat(tree, "tree").arrays:
-            self._ledger[tensor._claim] = purpose, tensor.nbytes
-        return tree
-
-    def _check_open(self, purpose: object = "") -> None:
-        self._stream._context.check_open()
-        if self._closed:
-            raise ClosedError("The stream resource is closed. stream.resource gives a new one.")
         if not isinstance(purpose, str):
             raise TypeError(f"purpose must be a name, such as 'weights', not {purpose!r}.")
+        with self._tables:
+            for tensor in Flat(tree, "tree").arrays:
+                self._ledger[tensor._claim] = purpose, tensor.nbytes
+        return tree
 
 
-def _shape_and_dtype(example: Any) -> tuple[Any, Any]:
+def _input_spec(example: Any) -> TensorSpec:
+    """A tensor's order counts, since it is copied as it lies. An array takes the device's."""
     spec = TensorSpec.of(example)
-    return spec.shape, spec.dtype
+    if isinstance(example, TensorSpec):
+        return spec
+    return TensorSpec(
+        spec.shape, spec.dtype, order=spec.order if isinstance(example, Tensor) else None
+    )
+
+
+def _refuse_in_callback() -> None:
+    if position.number != math.inf:
+        raise RuntimeError(
+            "A host callback cannot build or call operators, or change their resource: calls that "
+            "wait for it may be using that. Hand the work to another thread."
+        )
+
+
+def _closed() -> ClosedError:
+    return ClosedError("The stream resource is closed. stream.resource gives a new one.")

@@ -6,10 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hal.device import commands
-from hal.device.arranged import extent, tensor_for
+from hal.device.arranged import ArrangedTensor, extent, tensor_for
 from hal.device.context import Context
-from hal.device.spec import Bounded, TensorSpec
+from hal.device.spec import TensorSpec
 from hal.device.tensor import Claim, Tensor
 from hal.device.timeline import Timeline
 from hal.plugin import Kind
@@ -86,7 +85,8 @@ def allocate(
                 claim = Claim(device, kind, whole._claim.block)
                 made[keys[index]] = tensor_for(claim, offset, known[wanted[index]])
             whole.free()
-    for key, spec in specs.items():
-        if (sizes_tensor := made[key].sizes) is not None and (span := sizes_tensor._span()):
-            shape = [0 if isinstance(size, Bounded) else size for size in spec.shape]
-            commands.fill(context, timeline, span, np.array(shape, np.int32).tobytes())
+    if timeline.captured is not None:  # the tensors are new now, and not at each replay
+        timeline = context.default_timeline()
+    for key in keys:
+        if isinstance(tensor := made[key], ArrangedTensor):
+            tensor._empty(timeline)

@@ -1,5 +1,6 @@
 """Finishing transfers off the caller's thread, on pooled substreams, so that compute goes on."""
 
+import atexit
 import math
 import os
 import weakref
@@ -19,8 +20,6 @@ _SPARE_SUBSTREAMS = 4
 class Background:
     def __init__(self, context: Context) -> None:
         self._context = context
-        #: For each stream with transfers pending: its substream, and how many there are.
-        self._busy: dict[Timeline, tuple[Timeline, int]] = {}
         self._spare: list[Timeline] = []
         self._completer: tuple[int, Completer] | None = None
 
@@ -37,23 +36,24 @@ class Background:
             return future
 
         event = record(context, timeline)
+
+        def run() -> None:
+            substream = None
+            try:
+                substream = self._substream()
+                with as_callback(context, substream, entry.number, is_cleared=True):
+                    event.synchronize()
+                    completer.complete(future, False, work())
+            except BaseException as error:
+                completer.complete(future, True, error)
+            if substream is not None:
+                self._give_back(substream)
+
+        entry = Entry(run, reads, after=(timeline, event._number))
         with context.lock:
             context.check_open()
             completer = self._running_completer()
-            substream, count = self._busy.get(timeline) or (self._substream(), 0)
-
-            def run() -> None:
-                try:
-                    with as_callback(context, substream, entry.number):
-                        event.synchronize()
-                        completer.complete(future, False, work())
-                except BaseException as error:
-                    completer.complete(future, True, error)
-                self._release(timeline)
-
-            entry = Entry(run, reads, after=(timeline, event._number))
-            context.backlog.add(substream, entry)
-            self._busy[timeline] = substream, count + 1
+            context.backlog.add(("transfers", timeline), entry)
         return future
 
     def close(self) -> None:
@@ -64,17 +64,14 @@ class Background:
             started[1].wait(None)
 
     def _substream(self) -> Timeline:
-        return self._spare.pop() if self._spare else self._context.new_timeline()
-
-    def _release(self, timeline: Timeline) -> None:
         with self._context.lock:
-            substream, count = self._busy.pop(timeline)
-            if count > 1 and substream.failure is None:
-                self._busy[timeline] = substream, count - 1
-            elif substream.failure is None and len(self._spare) < _SPARE_SUBSTREAMS:
-                self._spare.append(substream)
-            else:
-                self._context.retire(substream)
+            return self._spare.pop() if self._spare else self._context.new_timeline()
+
+    def _give_back(self, substream: Timeline) -> None:
+        if substream.is_doomed or len(self._spare) >= _SPARE_SUBSTREAMS:
+            self._context.retire(substream)
+        else:
+            self._spare.append(substream)
 
     def _running_completer(self) -> Completer:
         if self._completer is None or self._completer[0] != os.getpid():
@@ -82,4 +79,15 @@ class Background:
             completer.start()
             weakref.finalize(self, completer.stop).atexit = False
             self._completer = os.getpid(), completer
+            _in_use.add(self)
         return self._completer[1]
+
+
+_in_use = weakref.WeakSet[Background]()
+
+
+@atexit.register
+def _see_futures_through() -> None:
+    for background in list(_in_use):
+        background._context.drain()
+        background.close()

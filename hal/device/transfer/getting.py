@@ -7,12 +7,13 @@ import numpy as np
 
 from hal.device.arranged import ArrangedTensor
 from hal.device.checks import check_out
+from hal.device.commands import is_exported
 from hal.device.context import Span
 from hal.device.staging import check_not_captured
 from hal.device.stream import Stream
 from hal.device.tensor import Tensor
 from hal.device.transfer.batches import Pair, read_all
-from hal.device.transfer.matching import pair_up
+from hal.device.transfer.matching import check_arrays_apart, pair_up
 from hal.errors import CorruptDataError
 from hal.tree.arrays import Array, Shape
 from hal.tree.copying import copy_array, copy_of
@@ -40,6 +41,7 @@ class Download:
                     "out must hold NumPy arrays only. For a CPU torch tensor, pass .numpy()."
                 )
             self._check_targets({})
+            check_arrays_apart(targets)
 
     def hold(self) -> list[Span]:
         """Make it safe to run later, whatever the caller then frees or changes."""
@@ -48,12 +50,14 @@ class Download:
         for index, leaf in enumerate(leaves):
             if not isinstance(leaf, Tensor):
                 leaves[index] = copy_of(leaf)
-            elif leaf.device is not self._device:
+            elif leaf.device is not self._device or is_exported(leaf._span()):
                 leaves[index] = leaf.numpy()
             else:
                 leaves[index] = leaf = leaf._kept()
                 if span := leaf._span():
                     spans.append(span)
+        if self._targets is not None:
+            self._check_targets({})  # a bounded tensor may have become an array
         return spans
 
     def shapes(self, stream: Stream | None) -> Any:
@@ -127,7 +131,8 @@ class Download:
                 if final is not None:
                     cuts.append((final, array[tuple(map(slice, final.shape))]))
             else:
-                cuts.append((out, leaf))
+                # It may be another leaf's target.
+                cuts.append((out, leaf if self._targets is None else copy_of(leaf)))
         self._read(reads, stream)
         for target, source in cuts:
             copy_array(target, source)

@@ -1,5 +1,6 @@
 """The transfer manager."""
 
+import re
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
@@ -155,19 +156,13 @@ class TransferManager:
         check_not_captured(timeline)
         return timeline
 
-    def _rearrange(self, source: Tensor, target: Tensor, stream: Stream | None) -> None:
-        """Copy between tensors that lie differently in memory, by way of the host."""
-        own_stream = stream if source.device is self._device else None
-        array = source.device.get(source._kept("device"), stream=own_stream)
-        self.put(array, target._kept("device"), stream=stream)
-
 
 def _bytes_of(name: str, buffer: Any) -> Array:
     try:
         view = memoryview(buffer)
     except (TypeError, ValueError):
         raise TypeError(f"{name} must be bytes or a buffer, not {type(buffer).__name__}.") from None
-    if not view.c_contiguous or "O" in view.format.partition(":")[0]:
+    if not view.c_contiguous or "O" in re.sub(":[^:]*:", "", view.format):
         raise ValueError(f"{name} must be one contiguous run of plain bytes. Copy it first.")
     return np.frombuffer(view, np.uint8) if view.nbytes else np.empty(0, np.uint8)
 

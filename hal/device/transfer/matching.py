@@ -2,26 +2,26 @@
 
 import itertools
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from hal.device.checks import device_dtype
 from hal.device.context import Block, Context
 from hal.device.tensor import Tensor
 from hal.tree.flatten import Flat
-from hal.tree.nodes import first_difference
+from hal.tree.nodes import matching_leaves
 
 
 def pair_up(flat: Flat, out: Flat) -> dict[int, int]:
     """For each distinct leaf of `out`, the distinct leaf of `flat` that goes in it."""
-    if flat.node != out.node:
-        difference = first_difference(flat.node, out.node, out.label)
-        raise ValueError(f"out must have the tree's structure, but {difference}.")
-    if flat.ties is None and out.ties is None:
+    if flat.node == out.node and flat.ties is None and out.ties is None:
         return dict(enumerate(range(len(out.arrays))))
+    targets = map(out.leaf_indices().__getitem__, matching_leaves(flat.node, out.node, out.label))
     sources: dict[int, int] = {}
-    for source, target in zip(flat.leaf_indices(), out.leaf_indices()):
-        if sources.setdefault(target, source) != source:
+    for source, target in zip(flat.leaf_indices(), targets):
+        if sources.setdefault(target, source) != source and flat.arrays[source].nbytes:
             raise ValueError(
                 f"{out.path(target)} is also another leaf of out, and cannot hold both. "
                 "Give each an array of its own."
@@ -40,12 +40,11 @@ def check_tensors(context: Context, flat: Flat) -> None:
             leaf._check_live(flat.path(index))
 
 
-def check_targets(context: Context, flat: Flat, out: Flat, sources: dict[int, int]) -> None:
-    """Each tensor of `out` must be able to take its leaf."""
-    check_tensors(context, out)
-    tensors, leaves = out.arrays, flat.arrays
-    for index, source in sources.items():
-        tensor, leaf = tensors[index], leaves[source]
+def check_targets(
+    flat: Flat, out: Flat, sources: dict[int, int], pairs: list[tuple[Tensor, Any]]
+) -> None:
+    """Each tensor of `out` must be able to take its leaf. `pairs` has them, in that order."""
+    for (index, source), (tensor, leaf) in zip(sources.items(), pairs):
         is_array = type(leaf) is np.ndarray
         if is_array and tensor._claim.kind == "storage":
             tensor._check_host_access("written", out.path(index))
@@ -55,8 +54,17 @@ def check_targets(context: Context, flat: Flat, out: Flat, sources: dict[int, in
                 f"{out.path(index)} is {tensor.dtype} {tensor.spec.shape}, but "
                 f"{flat.path(source)} is {leaf.dtype} {leaf.shape}. They must be the same."
             )
-    if len({tensor._claim for tensor in tensors}) < len(tensors):
+    if len({tensor._claim for tensor in out.arrays}) < len(out.arrays):
         _check_apart(out)
+
+
+def check_arrays_apart(out: Flat) -> None:
+    views = [(index, array) for index, array in enumerate(out.arrays) if array.size]
+    if len(views) > 1 and not all(array.base is None for _, array in views):
+        ranges = sorted((*byte_bounds(array), index) for index, array in views)
+        for first, second in _neighbours_that_meet(ranges):
+            if np.shares_memory(out.arrays[first], out.arrays[second]):
+                raise _overlap(out, first, second)
 
 
 def _check_apart(out: Flat) -> None:
@@ -65,9 +73,16 @@ def _check_apart(out: Flat) -> None:
         if span := tensor._span():
             ranges[span[0]].append((span[1], span[2], index))
     for parts in ranges.values():
-        for (_, stop, first), (start, _, second) in itertools.pairwise(sorted(parts)):
-            if start < stop:
-                raise ValueError(
-                    f"{out.path(first)} and {out.path(second)} overlap, and cannot hold both "
-                    "leaves. Give each memory of its own."
-                )
+        for first, second in _neighbours_that_meet(sorted(parts)):
+            raise _overlap(out, first, second)
+
+
+def _neighbours_that_meet(ranges: list[tuple[int, int, int]]) -> list[tuple[int, int]]:
+    return [(one[2], other[2]) for one, other in itertools.pairwise(ranges) if other[0] < one[1]]
+
+
+def _overlap(out: Flat, first: int, second: int) -> ValueError:
+    return ValueError(
+        f"{out.path(first)} and {out.path(second)} overlap, and cannot hold both leaves. "
+        "Give each memory of its own."
+    )

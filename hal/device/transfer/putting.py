@@ -13,7 +13,7 @@ from hal.device.tensor import Claim, Tensor
 from hal.device.timeline import Timeline
 from hal.device.transfer.allocation import SMALL_BYTES, all_or_nothing, allocate, packs
 from hal.device.transfer.batches import Pair, write_all
-from hal.device.transfer.matching import check_targets, pair_up
+from hal.device.transfer.matching import check_targets, check_tensors, pair_up
 from hal.tree.flatten import Flat
 from hal.tree.layout import Layout
 from hal.tree.outline import Outline
@@ -35,8 +35,17 @@ def put(device: "Device", tree: Any, out: Any, keep_order: bool, stream: Stream 
     if out is not None:
         targets = Flat(out, "out")
         sources = pair_up(flat, targets)
-        check_targets(context, flat, targets, sources)
+        check_tensors(context, targets)
         pairs = [(targets.arrays[target], leaves[source]) for target, source in sources.items()]
+        if flat.has_tensors:
+            pairs = [_rearranged(*pair, stream) for pair in pairs]
+        check_targets(flat, targets, sources, pairs)
+        if flat.has_tensors and len(pairs) > 1:
+            # A source that is also a target must be read before it is written.
+            claims = {tensor._claim for tensor in targets.arrays}
+            for index, (tensor, leaf) in enumerate(pairs):
+                if leaf is not tensor and getattr(leaf, "_claim", None) in claims:
+                    pairs[index] = tensor, put(device, leaf, None, False, stream)
         _write(device, timeline, stream, pairs)
         return out
 
@@ -51,6 +60,14 @@ def put(device: "Device", tree: Any, out: Any, keep_order: bool, stream: Stream 
             _write(device, timeline, stream, [(made[index], leaves[index]) for index in specs])
     tensors = list(map(made.__getitem__, range(len(leaves))))
     return Outline(flat.node, flat.ties).build(tensors, flat.values)
+
+
+def _rearranged(tensor: Tensor, leaf: Any, stream: Stream | None) -> tuple[Tensor, Any]:
+    """Bring a tensor to the host if it lies differently in memory from its target."""
+    if not isinstance(leaf, Tensor) or leaf._arrangement == tensor._arrangement:
+        return tensor, leaf
+    own_stream = stream if leaf.device is tensor.device else None
+    return tensor._kept("device"), leaf.device.get(leaf._kept("device"), stream=own_stream)
 
 
 def _spec_for(leaf: Any, keep_order: bool) -> TensorSpec:

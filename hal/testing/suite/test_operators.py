@@ -1,9 +1,11 @@
 """The stream resource: its workspace, its weights and its operators."""
 
 import concurrent.futures
+import copy
 import dataclasses
 import threading
 import time
+import typing
 
 import numpy as np
 import pytest
@@ -78,15 +80,15 @@ def test_the_workspace_starts_as_zeros_and_is_reused_while_it_is_large_enough(de
 
 
 def test_the_workspace_grows_without_waiting_and_queued_work_keeps_the_old_one(device, hold):
-    stream, copy = device.stream(), device.empty(MIB, "u1")
+    stream, saved = device.stream(), device.empty(MIB, "u1")
     stream.resource.workspace(MIB).fill(5, stream=stream)
     release = hold(stream)
-    copy.copy_from(stream.resource.workspace(MIB), stream=stream)
+    saved.copy_from(stream.resource.workspace(MIB), stream=stream)
     stream.resource.workspace(2 * MIB).fill(6, stream=stream)
     assert not device.zeros(MIB, "u1").numpy().any()
     release()
     stream.synchronize(PATIENCE)
-    assert set(copy.numpy()) == {5}
+    assert set(saved.numpy()) == {5}
     assert device.pool.in_use == 3 * MIB
 
 
@@ -130,7 +132,7 @@ def test_a_static_operator_is_recorded_again_when_the_workspace_moves(device, re
     log.clear()
     bias = numbers(MIB // 4)
     small = resource.build_static(Affine(bias), numbers(8))
-    release = hold(resource._stream)
+    release = hold(resource.stream)
     before = small(numbers(8, 1))
     resource.build_static(Affine(bias), bias)
     after = [small(numbers(8, 2)), small(numbers(8, 3))]
@@ -187,7 +189,7 @@ def test_operators_call_each_other_and_can_be_captured(device, resource):
             return x
 
     both, x = resource.build_static(Both(), numbers(4)), device.zeros(4, "u4")
-    with resource._stream.capture() as capture:
+    with resource.stream.capture() as capture:
         result = both(x)
     x.write(numbers(4, 1))
     capture.replay()
@@ -202,15 +204,19 @@ def test_the_key_is_the_content_and_never_an_address(device, resource):
     built = resource.build_dynamic(operator := Swap(array))
     assert resource.find_dynamic(Swap(np.asfortranarray(array))) is built
     different = [array.reshape(3, 2), array.view("i4"), [array], array.tolist(), 1, 1.0, True, "1"]
-    assert len({built, *(resource.build_dynamic(Swap(tag)) for tag in different)}) == 9
+    different += [0.0, -0.0, np.dtype("f4"), np.dtype("f8"), np.float32, Swap(1), Swap(2), {1: 1}]
+    different += [{"1": 1}, np.float32(1), np.array(1, "f4")]
+    builds = {built, *(resource.build_dynamic(Swap(tag)) for tag in different)}
+    assert len(builds) == 20
+    assert {resource.find_dynamic(Swap(copy.deepcopy(tag))) for tag in different} < builds
     array[0, 0] = 9
     assert resource.find_dynamic(operator) is None
     assert resource.find_dynamic(type("Swap", (Swap,), {})(1)) is None
     static = resource.build_static(Swap(), numbers(2), numbers(2))
     assert resource.find_static(Swap(), TensorSpec(2, "u4"), device.zeros(2, "u4")) is static
     assert resource.find_static(Swap(), numbers(2), numbers(3)) is None
-    for tag, message in ((device.zeros(1, "u1"), "is a Tensor"), (print, "cannot be a leaf")):
-        with pytest.raises(TypeError, match=rf"Swap\['tag'\] .*{message}"):
+    for tag, message in ((device.zeros(1, "u1"), "is a Tensor"), (print, "no content")):
+        with pytest.raises(TypeError, match=rf"Swap\.tag .*{message}"):
             resource.build_dynamic(Swap(tag))
 
 
@@ -265,7 +271,7 @@ def test_a_failed_build_leaves_nothing_behind(device, resource, method):
 def test_the_cache_is_bounded_and_eviction_is_safe_under_queued_work(device, resource, hold):
     resource.capacity, x = 2, device.put(numbers(4))
     kept = resource.build_static(Affine(numbers(4, 50)), x)
-    release = hold(resource._stream)
+    release = hold(resource.stream)
     results = [resource.build_static(Affine(numbers(4, n)), x)(x) for n in range(5)]
     found = [
         resource.find_static(Affine(numbers(4, n)), x) is not None for n in (0, 1, 2, 3, 4, 50)
@@ -297,3 +303,135 @@ def test_closing_frees_everything_once_queued_work_is_done(device, hold):
         with pytest.raises(hal.ClosedError, match="resource"):
             attempt()
     assert stream.resource.workspace(4).nbytes == 4
+
+
+class Chain(hal.Operator):
+    """Calls other operators, built on its own resource or on `others[0]`."""
+
+    others: typing.ClassVar[list] = []
+
+    def __init__(self, inner, scratch=False, elsewhere=False):
+        self.inner, self.scratch, self.elsewhere = inner, scratch, elsewhere
+
+    def outputs(self, x):
+        return x
+
+    def workspace(self, x):
+        return x if self.scratch else None
+
+    def run(self, call, x):
+        assert call.stream.resource is call.resource
+        resource = self.others[0] if self.elsewhere else call.resource
+        resource.build_static(self.inner, x)(x, out=call.out)
+
+
+@pytest.mark.kernels
+def test_the_use_of_the_workspace_is_known_through_nested_operators(device, resource):
+    middle = Chain(Affine(numbers(8)))
+    built = resource.build_static(middle, numbers(8))
+    with pytest.raises(RuntimeError, match="workspace"):
+        resource.build_static(Chain(middle, scratch=True), numbers(8))
+    resource.workspace(MIB)
+    assert_same(built(numbers(8, 1)).numpy(), numbers(8, 1) * 2 + numbers(8))
+    assert_same(resource.current_workspace.view("u4")[:8].numpy(), numbers(8, 1))
+    resource.current_workspace.free()
+    built(numbers(8, 2))
+    assert_same(resource.current_workspace.view("u4")[:8].numpy(), numbers(8, 2))
+    assert resource.report()["weights"] == 32
+
+
+@pytest.mark.kernels
+def test_an_operator_of_another_stream_is_recorded_where_it_is_called(
+    device, resource, monkeypatch
+):
+    monkeypatch.setattr(Chain, "others", [device.stream().resource])
+    built = resource.build_static(Chain(Affine(numbers(4)), elsewhere=True), numbers(4))
+    for start in (1, 2):
+        assert_same(built(numbers(4, start)).numpy(), numbers(4, start) * 2 + numbers(4))
+
+
+@pytest.mark.parametrize("static", [True, False])
+def test_bounded_outputs_start_at_zero_in_every_call(device, resource, static):
+    class Peek(hal.Operator):
+        def outputs(self, x):
+            return TensorSpec(Bounded(4), "u4"), TensorSpec(1, "i4", "host")
+
+        def run(self, call, x):
+            call.out[1].copy_from(call.out[0].sizes)
+            call.out[0].sizes.fill(3)
+
+    peek = resource.build_static(Peek(), numbers(1)) if static else resource.build_dynamic(Peek())
+    first = peek(numbers(1))
+    assert peek(numbers(1), out=first) is first
+    assert [(len(a.numpy()), b.numpy()[0], b.kind) for a, b in (first, peek(numbers(1)))] == [
+        (3, 0, "host")
+    ] * 2
+    for wrong in (first[0], (first[0], device.empty(2, "i4")), (first[0], np.zeros(1, "i4"))):
+        with pytest.raises(ValueError, match="out"):
+            peek(numbers(1), out=wrong)
+
+
+def test_a_static_operator_takes_inputs_of_any_order_byte_order_or_fitting_extent(device, resource):
+    matrix = numbers(6).reshape(2, 3)
+    fortran, short = device.put(np.asfortranarray(matrix), keep_order=True), device.put(numbers(3))
+    swap = resource.build_static(Swap(), fortran, TensorSpec(Bounded(8), "u4"))
+    assert swap.inputs[0].spec == fortran.spec
+    for a, b in ((fortran, short), (matrix.astype(">u4"), numbers(3))):
+        assert_same(device.get(swap(a, b)), {"first": numbers(3), "second": matrix})
+
+
+def test_a_callback_may_look_at_a_resource_but_not_use_it(device, resource, hold):
+    class Reader(Swap):
+        def run(self, call, a, b):
+            release()
+            a.numpy()  # waits for the callback, while this call has its turn
+
+    swap, seen = resource.build_dynamic(Swap()), []
+
+    def callback():
+        seen.extend([resource.report(), resource.find_dynamic(Swap())])
+        for attempt in (lambda: swap(numbers(1), numbers(1)), lambda: resource.workspace(1)):
+            with pytest.raises(RuntimeError, match="callback"):
+                attempt()
+
+    release = hold(resource.stream)
+    resource.stream.callback(callback)
+    resource.build_dynamic(Reader())(numbers(1), numbers(1))
+    resource.stream.synchronize(PATIENCE)
+    assert seen == [{}, swap]
+
+
+def test_an_array_that_is_no_weight_is_copied_however_large(resource):
+    class Constant(Swap):
+        def run(self, call, a, b):
+            call.out["first"].fill(self.tag[0])
+
+    built = resource.build_dynamic(Constant(table := np.ones(MIB, "u1")))
+    table[0] = 9
+    assert built(numbers(1), numbers(1))["first"].numpy()[0] == 1
+
+
+def test_an_operator_whose_tensors_were_freed_is_built_again(device, resource):
+    swap = resource.build_static(Swap(), numbers(1), numbers(1))
+    device.free(swap.outputs)
+    again = resource.build_static(Swap(), numbers(1), numbers(1))
+    assert again(numbers(1), numbers(1, 7))["first"].numpy()[0] == 7
+
+
+def test_a_full_device_costs_the_cache_but_not_the_workspace(device, resource):
+    device.pool.limit = 6 * MIB
+    (workspace := resource.workspace(8)).fill(1)
+    spec = TensorSpec(MIB, "u1")
+    for tag in range(3):
+        resource.build_static(Swap(tag), spec, spec)
+    with pytest.raises(hal.OutOfMemoryError):
+        resource.workspace(8 * MIB)
+    assert resource.current_workspace is workspace
+    assert workspace.numpy().all()
+
+
+@pytest.mark.parametrize("method", ["outputs", "workspace", "run"])
+def test_a_method_that_returns_the_wrong_thing_is_named(resource, method):
+    wrong = type("Wrong", (Swap,), {method: lambda *_: (2, 3)})
+    with pytest.raises(TypeError, match=rf"Wrong\.{method}\(\) returned \(2, 3\)"):
+        resource.build_static(wrong(), numbers(1), numbers(1))

@@ -174,6 +174,12 @@ def test_a_size_that_is_negative_or_over_its_bound_is_an_error(device, kernels, 
     assert isinstance(device.get_async(tree).exception(60), hal.CorruptDataError)
 
 
+def test_a_bounded_tensor_that_is_allocated_in_a_capture_is_empty_at_once(device):
+    with device.stream().capture():
+        tensor = device.allocate(TensorSpec((Bounded(3), 2), "u1"))
+    assert tensor.numpy().shape == (0, 2)
+
+
 def layers():
     sizes = [(3, 40_000), (0, 1), (70, 33, 5)]
     return tuple(tuple(np.arange(size, dtype="u4") for size in layer) for layer in sizes)

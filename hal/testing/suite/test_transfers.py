@@ -1,6 +1,7 @@
 """The transfer manager: trees, bytes, futures and batching."""
 
 import asyncio
+import collections
 import concurrent.futures
 import os
 import threading
@@ -252,3 +253,82 @@ def test_a_put_that_does_not_fit_leaves_nothing(device):
         device.put([np.ones(5), *(np.ones(MIB, "u1") for _ in range(4))])
     device._context.drain()
     assert (caught.value.__traceback__ is not None, device.pool.in_use) == (True, 0)
+
+
+def test_mappings_are_matched_by_key_and_an_odd_key_is_named(device):
+    tree = {f"layer {n}": {"w": np.full(2, n), "b": np.full(1, -n), "n": n} for n in range(9)}
+    flipped = {key: dict(reversed(layer.items())) for key, layer in reversed(tree.items())}
+    tensors = device.put(collections.OrderedDict(flipped))
+    for layer in tensors.values():
+        layer["w"].fill(-1)
+    device.put(tree, out=tensors)
+    assert_same(dict(device.get(tensors)), flipped)
+    tensors["layer 8"]["bias"] = tensors["layer 8"].pop("b")
+    with pytest.raises(ValueError, match=r"out\['layer 8'\] lacks the key 'b'"):
+        device.put(tree, out=tensors)
+    del tree["layer 8"]
+    with pytest.raises(ValueError, match="out has the extra key 'layer 8'"):
+        device.put(tree, out=tensors)
+
+
+def test_a_leaf_may_be_another_leafs_target(device):
+    a, b = device.put([np.zeros(3), np.ones(3)])
+    device.put([a, b], out=[b, a])
+    x, y = np.full(3, 7.0), np.empty(3)
+    assert_same(device.get([a, x], out=[x, y]), [np.ones(3), np.full(3, 7.0)])
+    assert not b.numpy().any()
+
+
+def test_arrays_of_out_may_interleave_or_be_empty_but_not_overlap(device):
+    tensors, whole = device.put([np.ones(3), np.full(3, 2.0)]), np.zeros(6)
+    device.get(tensors, out=[whole[::2], whole[1::2]])
+    device.get([each[:0] for each in tensors], out=[whole[:0], whole[:0]])
+    with pytest.raises(ValueError, match=r"out\[0\] and out\[1\] overlap"):
+        device.get(tensors, out=[whole[:3], whole[2:5]])
+    assert whole.tolist() == [1, 2] * 3
+
+
+def test_a_bounded_source_is_checked_by_its_real_extent_before_anything_is_written(device):
+    bounded, out = device.allocate(hal.TensorSpec(hal.Bounded(5), "f8")), device.put([np.zeros(5)])
+    bounded.write(device.put(np.ones(2)))
+    with pytest.raises(ValueError, match=r"out\[1\] is float64 \(5,\), but tree\[1\] is .*\(2,\)"):
+        device.put([np.ones(5), bounded], out=[*out, device.zeros(5, "f8")])
+    assert not out[0].numpy().any()
+
+
+def test_a_buffer_of_pointers_is_no_place_for_bytes(device):
+    with pytest.raises(ValueError, match="plain bytes"):
+        device.transfers.get_bytes(device.zeros(2, "i8"), np.zeros(1, [("a", "i8"), ("o", "O")]))
+
+
+def test_one_failed_read_spoils_no_other(device, hold):
+    failed, stream = device.stream(), device.stream()
+    bad, good = device.zeros(4, "u1"), device.zeros(4, "u1")
+    failed.callback(lambda: 1 / 0)
+    bad.fill(1, stream=failed)
+    release = hold(stream)
+    futures = [device.get_async(tensor, stream=stream) for tensor in (bad, good, bad, good)]
+    release()
+    assert [type(f.exception(PATIENCE)) for f in futures] == [ZeroDivisionError, type(None)] * 2
+
+
+@pytest.mark.dlpack
+def test_an_export_affects_its_own_leaf_alone(device, hold):
+    exported, neighbour = device.allocate([hal.TensorSpec(4, "u1", "host")] * 2)
+    array, stream = np.from_dlpack(exported), device.stream()
+    array[...] = 1
+    release = hold(stream)
+    neighbour.fill(3, stream=stream)
+    future = device.get_async(exported, stream=stream)
+    array[...] = 2
+    release()
+    assert set(future.result(PATIENCE)) == {1}
+
+
+def test_staging_stays_bounded_behind_get_async(device):
+    array = np.ones(48 * MIB, "u1")
+    tensor = device.put(array)
+    future = device.get_async(tensor)
+    device.put(array + 1, out=tensor)
+    assert (future.result(PATIENCE).max(), tensor.numpy().min()) == (1, 2)
+    assert device.pool.peak <= (48 + 24) * MIB
