@@ -12,6 +12,7 @@ import hal
 from benchmarks.raw_vulkan import Raw
 from benchmarks.timing import Contender, check_equal, expect_faster, expect_within, race, report
 from benchmarks.webgpu import STORAGE, Wgpu
+from plughal_vulkan.instance import adapters
 
 COUNT_GLSL = """#version 450
 layout(local_size_x = 64) in;
@@ -31,6 +32,11 @@ def setting(staged: bool) -> tuple[hal.Device, Raw, Wgpu]:
         device = hal.open("vulkan:0")
     print(f"\n## {device.info.name}, {'staging forced' if staged else 'as it opens'}")
     return device, Raw(staged), Wgpu(device.info.name)
+
+
+def stagings() -> tuple[bool, ...]:
+    """Whether to force staging. A discrete GPU stages anyway."""
+    return (False,) if adapters()[0].is_discrete else (False, True)
 
 
 def _our_transfers(device: hal.Device, nbytes: int) -> dict[str, Callable[..., Any]]:
@@ -61,7 +67,7 @@ def _mover(name: str, moves: dict[str, Callable[..., Any]], way: str, array: Any
 
 
 def vulkan_transfers(rounds: int) -> None:
-    for staged in (False, True):
+    for staged in stagings():
         device, raw, peer = setting(staged)
         hows = ["write_buffer", "staging"] + ["mapped"] * (peer.can_map and not staged)
         for nbytes, ways in ((4096, ["both"]), (64 << 20, ["up", "down"])):

@@ -19,8 +19,12 @@ from plughal_vulkan.memory import allocate
 
 _STAGES = vk.VK_PIPELINE_STAGE_TRANSFER_BIT | vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
 _COMPUTE, _HOST = vk.VK_PIPELINE_BIND_POINT_COMPUTE, vk.VK_PIPELINE_STAGE_HOST_BIT
-_ANY = vk.VK_ACCESS_MEMORY_READ_BIT | vk.VK_ACCESS_MEMORY_WRITE_BIT
-_BARRIER = struct("VkMemoryBarrier", srcAccessMask=_ANY, dstAccessMask=_ANY)
+_WRITES = vk.VK_ACCESS_TRANSFER_WRITE_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT
+_READS = vk.VK_ACCESS_TRANSFER_READ_BIT | vk.VK_ACCESS_SHADER_READ_BIT
+_BARRIER = struct("VkMemoryBarrier", srcAccessMask=_WRITES, dstAccessMask=_READS | _WRITES)
+_TO_HOST = struct(
+    "VkMemoryBarrier", srcAccessMask=_WRITES, dstAccessMask=vk.VK_ACCESS_HOST_READ_BIT
+)
 
 
 class Raw:
@@ -42,7 +46,7 @@ class Raw:
         def write() -> None:
             lib.vkBeginCommandBuffer(commands, usage)
             record(commands)
-            lib.vkCmdPipelineBarrier(commands, _STAGES, _HOST, 0, 1, _BARRIER, 0, NULL, 0, NULL)
+            lib.vkCmdPipelineBarrier(commands, _STAGES, _HOST, 0, 1, _TO_HOST, 0, NULL, 0, NULL)
             lib.vkEndCommandBuffer(commands)
 
         def run() -> None:
@@ -88,29 +92,29 @@ class Raw:
 
         return {"up": mover(send), "down": mover(fetch), "both": mover(both)}
 
-    def one_copy(self, data: Any) -> tuple[Callable[[], Any], Callable[[], Any]]:
-        """A function that copies a bundle to the device just once, and one that reads it back.
+    def one_copy(self, data: Any) -> tuple[dict[str, Callable[[], Any]], Callable[[], Any]]:
+        """Functions that copy a bundle to the device in one piece, and one that reads it back.
 
-        If the device must do the copy and cannot read the bundle, the bytes lie ready for it.
+        If the device must do the copy and cannot read the bundle, the bytes lie ready for it,
+        or else go through staging.
         """
         tensor = allocate(self.device, data.nbytes, "device", False, self._staged)
         moves = self.transfers(data.nbytes, tensor)
+        runs = {"raw": functools.partial(moves["up"], data, None)}
         if tensor.view is None:
             if (ready := register(self.device, data)) is None:
-                print("The driver does not import the bundle's memory.")
+                runs["raw, through staging"] = runs["raw"]
                 ready = allocate(self.device, data.nbytes, "host", False, True)
                 ready.view[...] = data
             region = ffi.new("VkBufferCopy *", (0, 0, data.nbytes))
-            write, run = self._recorder(
+            write, runs["raw"] = self._recorder(
                 lambda commands: lib.vkCmdCopyBuffer(
                     commands, ready.buffer, tensor.buffer, 1, region
                 ),
                 OFTEN,
             )
             write()
-        else:
-            run = functools.partial(moves["up"], data, None)
-        return run, lambda: moves["down"](None, np.empty_like(data))
+        return runs, lambda: moves["down"](None, np.empty_like(data))
 
     def launches(self, glsl: str, nbytes: int, count: int) -> tuple[Callable[[], None], Any]:
         """A function that runs `count` launches on one buffer and waits, and one that reads it.

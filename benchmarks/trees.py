@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import hal
-from benchmarks.devices import COUNT_GLSL, counter, setting
+from benchmarks.devices import COUNT_GLSL, counter, setting, stagings
 from benchmarks.memory import status_bytes
 from benchmarks.timing import (
     Contender,
@@ -108,7 +108,7 @@ def model_to_device(rounds: int) -> None:
     name, weights = _gpt2()
     with hal.publish(bundle := f"benchmark-{os.getpid()}", weights):
         attached = hal.attach(bundle)
-        for staged in (False, True):
+        for staged in stagings():
             _race_model(f"{name}, from a bundle{', staged' * staged}", attached, rounds, staged)
 
 
@@ -124,11 +124,14 @@ def _race_model(title: str, attached: dict[str, Any], rounds: int, staged: bool)
 
     put = functools.partial(_finished, stream, device.put, attached)
     data: Any = bundle_of(attached[key])
-    copy, read = raw.one_copy(data)
+    copies, read = raw.one_copy(data)
     contenders = [
         Contender("plughal", functools.partial(put, tensors), check),
         Contender("plughal, into new tensors", put, check),
-        Contender("raw", copy, lambda _: check_equal(read()[-_MIB:], data[-_MIB:])),
+        *(
+            Contender(name, copy, lambda _: check_equal(read()[-_MIB:], data[-_MIB:]))
+            for name, copy in copies.items()
+        ),
     ]
     times = race(contenders, rounds)
     report(title, times)

@@ -18,7 +18,10 @@ class Wgpu:
             for each in wgpu.gpu.enumerate_adapters_sync()
             if (each.info["backend_type"], each.info["device"]) == ("Vulkan", device_name)
         )
-        self.can_map = _MAPPABLE in adapter.features
+        # On a discrete GPU, that would put its buffers where they are slow to read and to use.
+        self.can_map = (
+            _MAPPABLE in adapter.features and adapter.info["adapter_type"] != "DiscreteGPU"
+        )
         self.device = adapter.request_device_sync(required_features=[_MAPPABLE] * self.can_map)
         self.queue = self.device.queue
         # Private, and several times faster than on_submitted_work_done_sync().

@@ -76,7 +76,7 @@ def test_one_command_runs_the_suite_on_an_outside_backend(outside, tmp_path):
     outside()
     result = conform("outside", "-q", "-k", "hazards or three_axes", cwd=tmp_path)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "17 passed, 1 skipped" in result.stdout
+    assert "18 passed, 1 skipped" in result.stdout
     assert "lacks the capability 'kernels'" in result.stdout
 
 

@@ -19,8 +19,9 @@ Access: TypeAlias = Callable[[Any, int], None]
 
 _SMALL_BYTES = TRAY_BYTES // 8
 #: Large transfers go in pieces, so that the host copies one while the device copies another.
-_PIECE_BYTES = 2 << 20
-_PIECES_AHEAD = 3
+#: A piece is large enough for the host to use several threads on it.
+_PIECE_BYTES = 8 << 20
+_PIECES_AHEAD = 2
 
 
 def upload(context: Context, timeline: Timeline, target: Span, source: Array) -> None:

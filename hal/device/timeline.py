@@ -42,8 +42,9 @@ class Timeline:
         self._behind_barrier = 0
         self._points: deque[Point] = deque(maxlen=_KEPT_POINTS)
         self._awaited: dict[Timeline, Point] = {}
-        #: (own command, other stream, its command, its point): if theirs fails, so does ours.
-        self._sources: deque[tuple[int, Timeline, int, Point]] = deque()
+        #: An own command, and another stream's command and event that it follows. That is settled
+        #: along with it, and if the last item is True, passes its failure on.
+        self._sources: deque[tuple[int, Timeline, int, Point, bool]] = deque()
         self._last_source: Marks = {}
 
     def point_after(self, command: int) -> Point:
@@ -74,9 +75,10 @@ class Timeline:
             other._add_waiter(self)
             self.hooks.hal_wait(self.handle, point[1])
             self._awaited[other] = point
+            self._sources.append((self.queued, other, point[0], point, False))
         if inherit and command > other.sound and command > self._last_source.get(other, 0):
             self.queued += 1
-            self._sources.append((self.queued, other, command, point))
+            self._sources.append((self.queued, other, command, point, True))
             self._last_source[other] = command
             self.is_doomed |= other.failure is not None
 
@@ -106,6 +108,7 @@ class Timeline:
         if outcome is True and not self._sources:
             self._advance(covered)
             return
+        # Each event is asked, since a driver's checker cannot tell that one implies another.
         # No recursion: a chain of waits may run through thousands of streams.
         stack = [(self, covered, outcome)]
         while stack:
@@ -127,10 +130,10 @@ class Timeline:
             self.fail(self.finished + 1, outcome)
         sources = self._sources
         while sources and sources[0][0] <= covered:
-            own, other, command, point = sources[0]
+            own, other, command, point, inherit = sources[0]
             if command > other.finished:
                 return other, point
-            if other.failure is not None and command > other.sound:
+            if inherit and other.failure is not None and command > other.sound:
                 self.fail(own, other.failure)
             sources.popleft()
         return None

@@ -17,7 +17,7 @@ from hal.tree.arrays import Array
 
 _LENGTHS = (24, 64, 64, 300)
 #: Large enough for a backend to run it in the background, and to stage it in pieces.
-_LARGE_BYTES = 5 << 20
+_LARGE_BYTES = 9 << 20
 _DTYPES = ("u4", "u4", "u4", "u4", "u1", "u1", "u8")
 
 

@@ -53,6 +53,16 @@ def test_finished_work_needs_no_ordering(device):
     assert seen == []
 
 
+def test_work_that_a_finished_stream_waited_for_is_known_to_have_finished(device):
+    first, second, tensor = device.stream(), device.stream(), device.empty(8, "u4")
+    tensor.fill(1, stream=first)
+    tensor[:4].fill(2, stream=second)
+    second.synchronize()
+    with orderings() as seen:
+        tensor.fill(3, stream=device.stream())
+    assert seen == []
+
+
 def test_a_barrier_by_hand_takes_the_place_of_the_automatic_ones(device):
     stream, other = device.stream(), device.stream()
     mine, theirs = device.empty(4, "u4"), device.empty(4, "u4")
