@@ -133,7 +133,12 @@ def test_interrupts_at_random_moments_leave_no_lock_held_and_no_count_wrong(work
     code = f"""
         import random, threading
         sys.unraisablehook = lambda _: None  # an interrupt inside a finalizer
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        def interrupt_now(*_):
+            global is_armed
+            is_armed = False
+            raise KeyboardInterrupt
+
+        signal.signal(signal.SIGALRM, interrupt_now)
         device, chance = hal.open("shm"), random.Random(0)
         stream, small, large = device.stream(), device.zeros(4, "u4"), device.zeros(1 << 21, "u1")
         idle, slow = device.kernel(python=len), lambda t: (time.sleep(0.05), t.fill(42))
@@ -145,8 +150,9 @@ def test_interrupts_at_random_moments_leave_no_lock_held_and_no_count_wrong(work
         interrupts = []  # whose tracebacks keep their frames alive
         while len(interrupts) < 300:
             try:
+                is_armed = True
                 signal.setitimer(signal.ITIMER_REAL, chance.uniform(2e-5, 6e-4))
-                while signal.getitimer(signal.ITIMER_REAL)[0]:
+                while is_armed:
                     work()
             except (KeyboardInterrupt, RuntimeError) as interrupt:  # the second from Thread.start
                 interrupts.append(interrupt)

@@ -1,5 +1,6 @@
 """Moving bytes between the host and a span: in place if it is mapped, and otherwise staged."""
 
+import os
 from collections import deque
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -19,8 +20,8 @@ Access: TypeAlias = Callable[[Any, int], None]
 
 _SMALL_BYTES = TRAY_BYTES // 8
 #: Large transfers go in pieces, so that the host copies one while the device copies another.
-#: A piece is large enough for the host to use several threads on it.
-_PIECE_BYTES = 8 << 20
+#: With cores to spare, a piece is large enough for several threads. Without, it stays in the cache.
+_PIECE_BYTES = 8 << 20 if (os.cpu_count() or 1) > 2 else 2 << 20
 _PIECES_AHEAD = 2
 
 
