@@ -2,8 +2,10 @@ import gc
 import itertools
 import os
 import shutil
+import signal
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -63,6 +65,14 @@ def shm_folder(monkeypatch):
         shutil.rmtree(parent)
         hal.gc()  # lets go of what the test left published
         shutil.rmtree(parent)
+
+
+@pytest.fixture
+def ctrl_c_soon():
+    """Call it to have SIGINT arrive shortly. A shell starts background jobs with that ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield lambda: threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture

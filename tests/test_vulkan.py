@@ -1,9 +1,5 @@
 """The Vulkan backend, beyond the conformance suite. Any validation message fails a test."""
 
-import os
-import signal
-import threading
-
 import numpy as np
 import pytest
 
@@ -253,7 +249,7 @@ def test_malformed_spirv_never_reaches_the_driver(device, monkeypatch):
     assert spy.calls == []
 
 
-def test_ctrl_c_gets_into_a_wait_in_the_driver(device, monkeypatch):
+def test_ctrl_c_gets_into_a_wait_in_the_driver(device, monkeypatch, ctrl_c_soon):
     stream = device.stream()
     device.zeros(4, "u4", stream=stream)
     backend_stream = stream._timeline.handle
@@ -263,7 +259,7 @@ def test_ctrl_c_gets_into_a_wait_in_the_driver(device, monkeypatch):
         with pytest.raises(TimeoutError):
             stream.synchronize(0.01)
         with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+            ctrl_c_soon()
             stream.synchronize()
     stream.synchronize()
 
