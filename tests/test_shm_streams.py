@@ -147,13 +147,17 @@ def test_interrupts_at_random_moments_leave_no_lock_held_and_no_count_wrong(work
             "read": large.numpy,
             "callback": lambda: (stream.callback(int), small.numpy(stream=stream)),
         }}[{work!r}]
+
+        def keep_working():  # on 3.13, an interrupt at a loop's end escapes a `try` around the loop
+            while is_armed:
+                work()
+
         interrupts = []  # whose tracebacks keep their frames alive
         while len(interrupts) < 300:
             try:
                 is_armed = True
                 signal.setitimer(signal.ITIMER_REAL, chance.uniform(2e-5, 6e-4))
-                while is_armed:
-                    work()
+                keep_working()
             except (KeyboardInterrupt, RuntimeError) as interrupt:  # the second from Thread.start
                 interrupts.append(interrupt)
             stream.synchronize(30)
