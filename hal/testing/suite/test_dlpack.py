@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from hal.testing.comparing import assert_same
+from hal.testing.exports import from_dlpack
 
 
 @pytest.mark.dlpack
@@ -13,7 +14,7 @@ from hal.testing.comparing import assert_same
 def test_an_export_shares_memory_and_sees_every_command_at_once(device, count):
     stream, tensor = device.stream(), device.empty(count, "u2", "host")
     tensor.fill(1, stream=stream)
-    array = np.from_dlpack(tensor[1:])
+    array = from_dlpack(tensor[1:])
     assert (array.shape, array.dtype, set(array)) == ((count - 1,), np.uint16, {1})
     tensor.fill(2, stream=stream)
     assert array[-1] == 2
@@ -32,7 +33,7 @@ def test_an_export_shares_memory_and_sees_every_command_at_once(device, count):
 def test_an_export_outlives_free_and_close(device):
     tensor = device.empty(1000, "i4", "host")
     tensor.fill(7)
-    array = np.from_dlpack(tensor)[10:]
+    array = from_dlpack(tensor)[10:]
     tensor.free()
     assert not device.zeros(1000, "i4", "host").numpy().any()
     device.close()
@@ -44,14 +45,14 @@ def test_an_export_outlives_free_and_close(device):
 @pytest.mark.dlpack
 @pytest.mark.parametrize("shape", [(), (0,), (2, 0, 3)])
 def test_empty_and_0d_tensors_are_exported(device, shape):
-    assert_same(np.from_dlpack(device.zeros(shape, "f4", "host")), np.zeros(shape, "f4"))
+    assert_same(from_dlpack(device.zeros(shape, "f4", "host")), np.zeros(shape, "f4"))
 
 
 def test_memory_that_dlpack_cannot_describe_is_refused_but_can_be_copied(device):
     with pytest.raises(BufferError, match="storage"):
-        np.from_dlpack(device.zeros(4, "f4", "storage"))
+        from_dlpack(device.zeros(4, "f4", "storage"))
     with pytest.raises(BufferError):
-        np.from_dlpack(device.zeros(4, "S3", "host"))
+        from_dlpack(device.zeros(4, "S3", "host"))
     tensor = device.zeros(4, "f4")
-    np.from_dlpack(tensor, copy=True)[...] = 1
+    from_dlpack(tensor, copy=True)[...] = 1
     assert not tensor.numpy().any()

@@ -11,6 +11,7 @@ import pytest
 
 import hal
 from hal.testing.comparing import assert_same
+from hal.testing.exports import from_dlpack
 from hal.testing.watching import function_calls, hook_calls
 
 PATIENCE = 60
@@ -315,7 +316,7 @@ def test_one_failed_read_spoils_no_other(device, hold):
 @pytest.mark.dlpack
 def test_an_export_affects_its_own_leaf_alone(device, hold):
     exported, neighbour = device.allocate([hal.TensorSpec(4, "u1", "host")] * 2)
-    array, stream = np.from_dlpack(exported), device.stream()
+    array, stream = from_dlpack(exported), device.stream()
     array[...] = 1
     release = hold(stream)
     neighbour.fill(3, stream=stream)
