@@ -5,8 +5,6 @@ from typing import Any
 
 from hal.device.context import Context, Handle
 from hal.plugin import Interface, Program
-from hal.spirv.reflection import reflect
-from hal.spirv.tools import compile_glsl, validate
 
 #: SPIR-V's capability PhysicalStorageBufferAddresses.
 _ADDRESSES = 5347
@@ -70,6 +68,10 @@ class Kernel:
 def _choose(
     context: Context, forms: dict[str, Any], entry: str | None
 ) -> tuple[Program, Interface | None]:
+    # Not at the top: most processes, such as workers, never make a kernel.
+    from hal.spirv.reflection import reflect
+    from hal.spirv.tools import compile_glsl, validate
+
     context.check_open()
     given = {form: code for form, code in forms.items() if code is not None}
     if entry is not None and not isinstance(entry, str):

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from hal.device.commands import checkpoint, copy, pace, staged, submit
 from hal.device.context import Block, Context, Span
-from hal.device.staging import download, read_in_place, upload
+from hal.device.staging import Access, download, read_in_place, upload
 from hal.device.tensor import Tensor
 from hal.device.timeline import Timeline
 from hal.device.transfer.allocation import SMALL_BYTES, packs
@@ -25,6 +25,16 @@ _PAGE = os.sysconf("SC_PAGESIZE") if hasattr(os, "sysconf") else 4096
 _BATCHES_AHEAD = 4
 
 
+def packer(layout: Layout, arrays: list[Array]) -> Access:
+    """A function that writes the arrays to mapped memory, as `layout` places them."""
+
+    def pack(memory: Any, at: int) -> None:
+        for view, array in zip(layout.views(memory[at:]), arrays):
+            view[...] = array
+
+    return pack
+
+
 def write_all(context: Context, timeline: Timeline, pairs: Iterable[Pair]) -> None:
     """The tensors do not overlap."""
     alone, batches = _sorted_out(pairs)
@@ -33,12 +43,7 @@ def write_all(context: Context, timeline: Timeline, pairs: Iterable[Pair]) -> No
             upload(context, timeline, span, array)
     for batch in batches:
         layout = Layout.of(spec_of(array) for _, array in batch)
-
-        def produce(view: Any, at: int, layout: Layout = layout, batch: _Batch = batch) -> None:
-            for target, (_, array) in zip(layout.views(view[at:]), batch):
-                target[...] = array
-
-        block = staged(context, layout.nbytes, produce)
+        block = staged(context, layout.nbytes, packer(layout, [array for _, array in batch]))
         for memory, (spans, regions) in _by_memory(batch, layout, block, 0).items():
             arguments = block.memory, memory, regions
             reads = [(block, 0, layout.nbytes)]

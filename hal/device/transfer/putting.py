@@ -12,7 +12,7 @@ from hal.device.stream import Stream
 from hal.device.tensor import Claim, Tensor
 from hal.device.timeline import Timeline
 from hal.device.transfer.allocation import SMALL_BYTES, all_or_nothing, allocate, packs
-from hal.device.transfer.batches import Pair, write_all
+from hal.device.transfer.batches import Pair, packer, write_all
 from hal.device.transfer.matching import check_targets, check_tensors, pair_up
 from hal.tree.flatten import Flat
 from hal.tree.layout import Layout
@@ -102,14 +102,9 @@ def _put_small(
         arrays = [leaves[index] for index in pack]
         specs = [(dtypes[array.dtype], array.shape) for array in arrays]
         layout = Layout.of(specs)
-
-        def fill(memory: Any, at: int, layout: Layout = layout, arrays: Any = arrays) -> None:
-            for view, array in zip(layout.views(memory[at:]), arrays):
-                view[...] = array
-
         whole = made[pack[0]] = Tensor._allocate(device, np.dtype("u1"), (layout.nbytes,), "device")
         if span := whole._span():
-            upload_with(device._context, timeline, span, fill)
+            upload_with(device._context, timeline, span, packer(layout, arrays))
         for index, offset, (dtype, shape) in zip(pack, layout.offsets(), specs):
             made[index] = Tensor(Claim(device, "device", whole._claim.block), offset, dtype, shape)
         whole.free()
