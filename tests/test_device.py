@@ -225,9 +225,13 @@ def test_a_device_without_addresses_says_that_it_has_no_index_tables(lazy):
         lazy[0].transfers.index_table([tensor])
 
 
-def test_a_stream_that_is_never_waited_for_does_not_queue_without_end(lazy):
+@pytest.mark.parametrize("command", ["fill", "write"])
+def test_a_stream_that_is_never_waited_for_does_not_queue_without_end(lazy, command):
     device, backend = lazy
     tensor = device.empty(4, "u4")
     for _ in range(10_000):
-        tensor._fill(b"\0", None)
+        if command == "fill":
+            tensor._fill(b"\0", None)
+        else:
+            tensor.write(np.zeros(4, "u4"))
     assert sum(len(stream.pending) for stream in backend.streams) <= 8192

@@ -30,7 +30,7 @@ _MULTIPLIER = 64
 BRIEF_BYTES = 1 << 20
 #: A stream has at most two rounds of this much queued, unless a callback holds it up: its staged
 #: bytes, and some for each command.
-_ROUND_BYTES, _COMMAND_BYTES = 4 << 20, 1 << 10
+_ROUND_BYTES, COMMAND_BYTES = 4 << 20, 1 << 10
 _ENDIAN = sys.byteorder
 
 
@@ -53,7 +53,7 @@ def submit(context: Context, timeline: Timeline, command: Command) -> None:
         in_order(context, timeline, Entry(lambda: issue(timeline, *command[:4]), reads, writes))
         if any(map(is_exported, (*reads, *writes))):
             finish(context, timeline)  # the library that holds the export will not wait for it
-    timeline.burden += _COMMAND_BYTES
+    timeline.burden += COMMAND_BYTES
     if timeline.burden >= _ROUND_BYTES:
         pace(context, timeline, 0)
 

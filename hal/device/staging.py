@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hal.device.backlog import Entry, position
-from hal.device.commands import BRIEF_BYTES, checkpoint, copy, issue, pace, staged
+from hal.device.commands import BRIEF_BYTES, COMMAND_BYTES, checkpoint, copy, issue, pace, staged
 from hal.device.context import Context, Span
 from hal.device.timeline import Marks, Timeline
 from hal.device.tray import TRAY_BYTES, Tray
@@ -173,7 +173,7 @@ def _upload_small(context: Context, timeline: Timeline, target: Span, source: Ar
             issue(timeline, (), (target,), "hal_copy", (tray.memory, block.memory, regions))
         finally:
             tray.uses[timeline] = timeline.queued
-    pace(context, timeline, stop - start)
+    pace(context, timeline, stop - start + COMMAND_BYTES)
     return True
 
 
