@@ -22,7 +22,7 @@ from benchmarks.timing import (
     verdict,
 )
 from benchmarks.webgpu import STORAGE
-from hal.tree.arrays import bundle_of
+from hal.tree.mappings import mapping_of
 
 _MIB = 1 << 20
 
@@ -123,7 +123,7 @@ def _race_model(title: str, attached: dict[str, Any], rounds: int, staged: bool)
         stream.synchronize()
 
     put = functools.partial(_finished, stream, device.put, attached)
-    data: Any = bundle_of(attached[key])
+    data: Any = mapping_of(attached[key]).data
     copies, read = raw.one_copy(data)
     contenders = [
         Contender("plughal", functools.partial(put, tensors), check),

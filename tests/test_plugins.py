@@ -147,13 +147,15 @@ def test_a_wrapper_sees_every_hook(install_backend):
             capture.replay()
             assert tensor.numpy().sum() == -3
         assert host_hooks().hal_register(np.zeros(8, "u1")).nbytes == 8
+        assert hal.open("shm").from_dlpack(np.ones(3)).numpy().sum() == 3
         with hal.publish("model", 1), hal.spawn(Service) as worker:
             assert worker.call("full", 100_000, hal.attach("model")).sum() == 100_000
         hal.unlink("model", missing_ok=True)
         assert (hal.bundles(), hal.gc()) == ([], 0)
         with pytest.raises(hal.NotFoundError):
             host_hooks().hal_connect("plughal-test-nobody")
-    assert seen == HOOKS - {"hal_layout"}  # which neither backend has
+    # Neither backend has these.
+    assert seen == HOOKS - {"hal_layout", "hal_outside", "hal_export_event", "hal_import_event"}
 
 
 def test_wrapping_reaches_an_open_device_and_then_costs_nothing():

@@ -9,7 +9,7 @@ from bisect import bisect_left, insort
 from typing import TypeAlias, get_args
 
 from hal.errors import OutOfMemoryError
-from hal.plugin import Bytes, HookSpecs, Kind, Memory
+from hal.plugin import HookSpecs, Kind, Memory
 
 #: No device asks for a coarser alignment of a binding, or of a flush.
 GRAIN = 256
@@ -26,7 +26,7 @@ class Chunk:
         self.memory = memory
         self.kind = kind
         self.nbytes = nbytes
-        #: If it is host memory that was registered, and no part of the pool: an array over it.
+        #: If it is someone else's memory, and no part of the pool: what keeps that alive.
         self.borrowed: object = None
         self.serial = next(_serials)
         #: Each gap's size, by where it starts and by where it stops.
@@ -86,12 +86,9 @@ class Allocator:
         self._held[kind] += nbytes
         return self._cut(chunk, 0, size, nbytes)
 
-    def borrow(self, array: Bytes) -> Piece | None:
-        """Return a piece over shared host memory, if the backend can read that in place."""
-        if (memory := self._hooks.hal_register(array)) is None:
-            return None
+    def adopt(self, memory: Memory, keeper: object) -> Piece:
         chunk = Chunk(memory, "host", 0)
-        chunk.borrowed = array
+        chunk.borrowed = keeper
         self.chunks.add(chunk)
         return chunk, 0, 0
 

@@ -4,8 +4,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from hal.device.backlog import position
 from hal.device.commands import Command, inputs_of, issue, joined, submit
-from hal.device.context import Block, Context, Handle, Span
+from hal.device.context import Block, Context, Span
 from hal.device.history import History
+from hal.device.lifetime import Handle
 from hal.device.timeline import Timeline
 from hal.errors import ClosedError
 

@@ -14,6 +14,7 @@ from hal.device.backlog import Entry, Lane, next_number, position
 from hal.device.context import Block, Context, Span
 from hal.device.failures import detach
 from hal.device.history import History
+from hal.device.shares import Share
 from hal.device.timeline import Timeline
 from hal.errors import DeviceLostError
 
@@ -43,25 +44,35 @@ def submit(context: Context, timeline: Timeline, command: Command) -> None:
         if timeline.captured is not None and position.timeline is not timeline:
             timeline.captured.append(command)
             return
-        if is_simple := not (context.backlog.lanes or context.exports):
+        if is_simple := not (context.backlog.lanes or context.shares.live):
             try:
                 issue(timeline, reads, writes, hook, arguments)
             except DeviceLostError as error:
                 context.note_loss(error)
                 raise
     if not is_simple:
+        shares = shares_of((*reads, *writes))
+        for share in shares:
+            context.wait_outside(share)
         in_order(context, timeline, Entry(lambda: issue(timeline, *command[:4]), reads, writes))
-        if any(map(is_exported, (*reads, *writes))):
-            finish(context, timeline)  # the library that holds the export will not wait for it
+        if shares:
+            finish(context, timeline)  # the other library will not wait for it
+        if context.shares.lapsed:
+            context.tidy()
     timeline.burden += COMMAND_BYTES
     if timeline.burden >= _ROUND_BYTES:
         pace(context, timeline, 0)
 
 
-def is_exported(span: Span | None) -> bool:
-    if span is None or not span[0].exports:
-        return False
-    return any(start < span[2] and span[1] < stop for start, stop in list(span[0].exports))
+def shares_of(spans: Sequence[Span | None]) -> list[Share]:
+    """What other libraries can see of these bytes."""
+    found = (
+        share
+        for block, start, stop in filter(None, spans)
+        for share in list(block.shares or ())
+        if share.start < stop and start < share.stop
+    )
+    return list(dict.fromkeys(found))
 
 
 def pace(context: Context, timeline: Timeline, staged_bytes: int) -> None:
@@ -213,7 +224,7 @@ def copy(context: Context, timeline: Timeline, source: Span, target: Span) -> No
     """Copy between spans of one size, which may overlap."""
     (block, start, stop), (to_block, to, _) = source, target
     nbytes = stop - start
-    if block is to_block and abs(start - to) < nbytes:
+    if abs(start - to) < nbytes if block is to_block else block.shares and _alias(source, target):
         spare = context.allocate(nbytes, "storage"), 0, nbytes
         copy(context, timeline, source, spare)
         copy(context, timeline, spare, target)
@@ -221,6 +232,14 @@ def copy(context: Context, timeline: Timeline, source: Span, target: Span) -> No
     regions = ((block.offset + start, to_block.offset + to, nbytes),)
     arguments = block.memory, to_block.memory, regions
     submit(context, timeline, ((source,), (target,), "hal_copy", arguments, None))
+
+
+def _alias(source: Span, target: Span) -> bool:
+    """Two blocks overlap if one has come back from another library, or both are borrowed."""
+    first, second = (
+        (block.memory.address or 0) + block.offset + start for block, start, _ in (source, target)
+    )
+    return bool(target[0].shares) and abs(first - second) < source[2] - source[1]
 
 
 def fill(context: Context, timeline: Timeline, target: Span, item: bytes) -> None:

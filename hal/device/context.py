@@ -1,53 +1,29 @@
-"""What a device's tensors and streams share: its hooks, its lock and the lifetime of its parts."""
+"""What a device's tensors and streams share, and how they get their memory."""
 
-import atexit
 import contextlib
 import gc
-import heapq
-import itertools
-import math
-import os
-import sys
 import threading
-import time
 import weakref
-from collections import deque
 from typing import Any, TypeAlias
 
-from hal.device.allocator import GRAIN, Allocator, Piece
-from hal.device.backlog import Backlog, position
+from hal.device.allocator import GRAIN, Piece
 from hal.device.history import History
-from hal.device.timeline import Marks, Point, Timeline
+from hal.device.lifetime import Lifetime
+from hal.device.shares import Share
+from hal.device.timeline import Marks, Timeline
 from hal.device.tray import TRAY_BYTES, Tray
-from hal.errors import ClosedError, DeviceLostError, HalError, OutOfMemoryError
-from hal.plugin import Bytes, DeviceInfo, Kind, Limits
+from hal.errors import OutOfMemoryError
+from hal.plugin import DeviceInfo, Kind, Memory
 from hal.plugin.dispatch import Hooks
+from hal.tree.mappings import Mapping
 
-#: A wait in a driver may block signals, so it is cut up for Ctrl-C to get in.
-_SLICE_SECONDS = 0.02
-#: Freed pieces wait, for an allocation that can take one as it is, until they come to this much.
-_LINGERING_BYTES = 32 << 20
 _CALLBACK_PATIENCE_SECONDS = 2
-_is_finalizing = sys.is_finalizing
-_serials = itertools.count()
-
-
-class Handle:
-    """A backend's stream, kernel or recording."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-
-_Resource: TypeAlias = Piece | Handle | Timeline
 
 
 class Block(History):
     """A piece of device memory, with its history. It goes back to the pool when it is dropped."""
 
-    __slots__ = ("_context", "exports", "held", "memory", "offset", "piece", "view")
+    __slots__ = ("_context", "held", "memory", "offset", "piece", "shares", "view")
 
     def __init__(self, context: "Context", piece: Piece, nbytes: int) -> None:
         History.__init__(self, nbytes)
@@ -55,8 +31,8 @@ class Block(History):
         self.memory = memory = chunk.memory
         #: The whole of `memory`, if a tensor here may be used by the host in place.
         self.view = memory.view if memory.coherent else None
-        #: The range of each live DLPack export.
-        self.exports: list[tuple[int, int]] | None = None
+        #: The parts that other libraries can see.
+        self.shares: list[Share] | None = None
         #: The history of the backlog's entries, if any has touched it.
         self.held: History | None = None
         self._context = context
@@ -80,111 +56,14 @@ class _Caller(threading.local):
     timeline: Timeline | None = None
 
 
-class Context:
-    """Its methods take the lock as they need it. Nothing waits for the device while holding it."""
-
+class Context(Lifetime):
     def __init__(self, hooks: Hooks, info: DeviceInfo) -> None:
-        self.hooks = hooks
-        self.info = info
-        self.closed = False
-        #: The error that every use raises, once the device is closed or lost.
-        self.refusal: tuple[type[HalError], str] | None = None
-        self._stage = "unopened"
-        self.lock: Any = threading.RLock()
-        self.backlog = Backlog(self.lock)
         self.caller = _Caller()
-        self.allocator = Allocator(hooks)
         self.tray: Tray | None = None
-        #: The blocks that another library can see, and the streams that a thread is waiting on.
-        #: Each has a token, and outlasts `close` until that is removed.
-        self.exports: dict[object, Block] = {}
-        self._waits: dict[object, Timeline] = {}
-        self._timelines: dict[Timeline, Handle | None] = {}
-        self._handles: set[Handle] = set()
-        #: What has been dropped, with the commands that must finish before it is destroyed. It then
-        #: moves to the heap of a stream that it waits for.
-        self._dropped: deque[tuple[_Resource, Marks | None]] = deque()
-        self._dropped_bytes = 0
-        self._parked: dict[Timeline, list[tuple[int, int, _Resource, Marks]]] = {}
-        self.limits = hooks.hal_open(info) or Limits()
-        self._stage = "open"
-        _contexts.add(self)
-        self._default = self.new_timeline()
-
-    def check_open(self) -> None:
-        if self.refusal is not None:
-            raise self.refusal[0](self.refusal[1])
-
-    def note_loss(self, error: BaseException) -> None:
-        if isinstance(error, DeviceLostError) and self.refusal is None:
-            self.refusal = DeviceLostError, str(error)
-
-    # Streams
-
-    def new_timeline(self) -> Timeline:
-        with self.lock:
-            self.check_open()
-            self.reap(poll=True)
-            timeline = Timeline(self.hooks, self.hooks.hal_stream())
-            self._timelines[timeline] = self.own(timeline.handle)
-            return timeline
-
-    def default_timeline(self) -> Timeline:
-        if self._default.is_doomed:
-            # Users cannot replace this stream, so a failure stays only with the tensors it wrote.
-            with self.lock:
-                if (failed := self._default).is_doomed:
-                    self._default = Timeline(self.hooks, failed.handle)
-                    self._timelines[self._default] = self._timelines[failed]
-                    self._timelines[failed] = None
-                    self.retire(failed)
-        return self._default
-
-    def wait(
-        self,
-        timeline: Timeline,
-        command: int,
-        deadline: float = math.inf,
-        point: Point | None = None,
-    ) -> bool:
-        """Wait until a command has finished or failed, and say whether that was in time."""
-        token = object()
-        while command > timeline.finished:
-            seconds = _SLICE_SECONDS
-            if deadline != math.inf:
-                seconds = min(max(deadline - time.monotonic(), 0), seconds)
-            try:
-                with self.lock:
-                    if command <= timeline.finished:
-                        break
-                    if self._stage != "open":
-                        self.check_open()
-                    point = point or timeline.point_after(command)
-                    self._waits[token] = timeline
-                if outcome := timeline.sync(point, seconds):
-                    with self.lock:
-                        timeline.settle(point[0], outcome)
-                        if outcome is not True:
-                            self.note_loss(outcome)
-                        del self._waits[token]
-                        if self._parked and self._stage == "open":
-                            self.reap()
-                elif not seconds:
-                    return False
-            except DeviceLostError as error:
-                self.note_loss(error)
-                raise
-            finally:
-                self._waits.pop(token, None)
-                if self._stage == "closing":
-                    self.tidy()
-        return True
-
-    def wait_for_all(self, marks: Marks) -> None:
-        for timeline, command in marks.items():
-            self.wait(timeline, command)
-
-    # Memory
+        #: For shared memory that transfers have read: its block once it is registered, None if the
+        #: backend declined, and until then the bytes that have been staged from it.
+        self.registered = weakref.WeakKeyDictionary[Mapping, Block | int | None]()
+        super().__init__(hooks, info)
 
     def allocate(self, nbytes: int, kind: Kind) -> Block:
         size = nbytes + -nbytes % GRAIN
@@ -213,23 +92,26 @@ class Context:
                 try:
                     return Block(self, piece or allocator.grow(size, kind, exact=True), nbytes)
                 except OutOfMemoryError as error:
-                    if not (awaited := self._holding_memory()) and is_last_try:
+                    awaited = self._holding_memory()
+                    if is_last_try and not (awaited or self.shares.lapsed):
                         raise OutOfMemoryError(
                             f"{error} The pool of {self.info.id} holds {allocator.reserved:,} "
                             f"bytes, of which {allocator.in_use:,} are in use."
                         ) from None
             self.wait_for_all(awaited)
+            for share in list(self.shares.lapsed):
+                self.wait_outside(share)
             # Freed tensors may be held up by a callback, which may be waiting for the caller.
             if not awaited and not self.backlog.progress(_CALLBACK_PATIENCE_SECONDS):
                 gc.collect()  # or be kept alive by a mere reference cycle
                 is_last_try = True
 
-    def register(self, array: Bytes) -> Block | None:
-        """Return a block for copies to read `array` by, if the backend can do that."""
-        with self.lock:
-            self.check_open()
-            piece = self.allocator.borrow(array) if "hal_register" in self.hooks.present else None
-            return piece and Block(self, piece, array.nbytes)
+    def adopt(self, memory: Memory, keeper: object) -> Block:
+        """Under the lock, make a block of memory that is no part of the pool.
+
+        `keeper` lives until the backend has freed it.
+        """
+        return Block(self, self.allocator.adopt(memory, keeper), memory.nbytes)
 
     def renew_tray(self) -> Tray | None:
         """Under the lock, replace the tray, if the pool has coherent host memory to spare."""
@@ -268,168 +150,3 @@ class Context:
             for timeline, heap in self._parked.items()
             if (commands := [entry[0] for entry in heap if isinstance(entry[2], tuple)])
         }
-
-    # Lifetime
-
-    def own(self, value: Any) -> Handle:
-        """Under the lock, take charge of a handle, which `retire` or `close` will drop."""
-        self._handles.add(handle := Handle(value))
-        return handle
-
-    def retire(self, resource: _Resource, uses: Marks | None = None, nbytes: int = 0) -> None:
-        """Destroy a resource once `uses` have finished. Runs in finalizers, so never waits.
-
-        With no `uses`, a handle waits for the work now on every stream, and a stream for its own.
-        """
-        if self._stage == "open" and not _is_finalizing():
-            self._dropped.append((resource, uses))
-            self._dropped_bytes = total = self._dropped_bytes + nbytes
-            if not nbytes or total > _LINGERING_BYTES or total > self.allocator.cache_limit // 4:
-                self.tidy()
-
-    def tidy(self) -> None:
-        """Destroy what can be, unless the device is busy. Safe in a finalizer."""
-        if self.lock._is_owned() or _is_finalizing():
-            return
-        # While closing, the lock is held only briefly, and there may be no later chance.
-        if self.lock.acquire(blocking=self._stage == "closing"):
-            try:
-                with contextlib.suppress(HalError):  # the device's next command will report it
-                    if self._stage == "open":
-                        self.reap()
-                    elif self._stage == "closing":
-                        self._release()
-            finally:
-                self.lock.release()
-
-    def reap(self, poll: bool = False) -> None:
-        """Under the lock, destroy what is retired and known to be idle. `poll` asks the device."""
-        self._dropped_bytes = 0
-        for _ in range(len(self._dropped)):
-            self._dispose(*self._dropped.popleft())
-        for timeline, heap in list(self._parked.items()) if self._parked else ():
-            while heap and (
-                heap[0][0] <= timeline.finished or (poll and timeline.reached(heap[0][0]))
-            ):
-                _, _, resource, uses = heapq.heappop(heap)
-                self._dispose(resource, uses, poll)
-            if not heap:
-                del self._parked[timeline]
-
-    def _dispose(self, resource: _Resource, uses: Marks | None, poll: bool = False) -> None:
-        if isinstance(resource, Timeline):
-            if resource in self.backlog.lanes or resource in self._waits.values():
-                self._dropped.append((resource, None))
-                return
-            uses = resource.waiters | {resource: resource.queued}
-        elif uses is None:
-            uses = {timeline: timeline.queued for timeline in self._timelines}
-        for timeline, command in uses.items():
-            if command > timeline.finished and not (poll and timeline.reached(command)):
-                entry = command, next(_serials), resource, uses
-                heapq.heappush(self._parked.setdefault(timeline, []), entry)
-                return
-        if isinstance(resource, tuple):
-            self.allocator.give(resource)
-        elif (
-            handle := self._timelines.pop(resource) if isinstance(resource, Timeline) else resource
-        ):
-            self._drop(handle)
-
-    def _drop(self, handle: Handle) -> None:
-        self._handles.remove(handle)
-        self.hooks.hal_drop(handle.value)
-
-    def drain(self) -> None:
-        """Wait for the callbacks and the work queued so far."""
-        self.backlog.drain()
-        with self.lock:
-            queued = {timeline: timeline.queued for timeline in self._timelines}
-        for timeline, command in queued.items():
-            with contextlib.suppress(HalError):  # a lost device must still close
-                self.wait(timeline, command)
-
-    def close(self) -> None:
-        if position.timeline in self._timelines:
-            raise RuntimeError("A callback cannot close its device, which would wait for it.")
-        # A signal handler that came in the middle of a command leaves the rest for later.
-        interrupted = self.lock._is_owned() or self.backlog.is_users_turn()
-        if self._stage == "open" and not interrupted:
-            self.drain()  # while callbacks can still use the device
-        self._refuse(f"Device {self.info.id} is closed. Open it again with hal.open().")
-        if self._stage == "open" and not interrupted:
-            self.drain()  # what other threads slipped in
-            with self.lock:
-                if self._stage == "open":
-                    self._stage = "closing"
-                    self._release()
-
-    def _refuse(self, message: str) -> None:
-        if not self.closed:
-            self.closed, self.refusal = True, (ClosedError, message)
-
-    def _release(self) -> None:
-        """Destroy all that nothing outside is using, and the device once that is everything."""
-        if self._stage != "closing" or self._waits:
-            return
-        self._dropped.clear()
-        self._parked.clear()
-        exported = {block.piece[0] for block in list(self.exports.values())}
-        try:
-            for handle in list(self._handles):
-                self._drop(handle)
-            for chunk in self.allocator.chunks - exported:
-                self.allocator.release(chunk)
-        finally:
-            if not exported:
-                self._stage = "released"
-                self.hooks.hal_close()
-
-    def __del__(self) -> None:
-        if self._stage != "open" or _is_finalizing():
-            return
-        if all(timeline.queued == timeline.finished for timeline in self._timelines):
-            self.close()
-        else:  # this may be the very thread that runs the work
-            with contextlib.suppress(RuntimeError):  # as the interpreter exits
-                threading.Thread(target=self.close, name="hal-close").start()
-
-    def adopt_in_child(self) -> None:
-        """After a fork, which leaves no other thread and no working driver."""
-        self.lock = threading.RLock()
-        self._waits.clear()
-        held, self.backlog = self.backlog.lanes, Backlog(self.lock)
-        for lane in held.values():
-            lane.finished = lane.sound = math.inf
-        if not self.hooks.owner.is_host:
-            self._stage = "released"
-            self._refuse(
-                f"Device {self.info.id} was opened before this process was forked, and drivers do "
-                "not survive that. Start processes with hal.spawn(), and open devices in them."
-            )
-        elif any(isinstance(key, Timeline) and lane.entries for key, lane in held.items()):
-            self.refusal = self.refusal or (
-                DeviceLostError,
-                f"Device {self.info.id} had work held back when this process was forked, so "
-                "work on it is lost. Synchronize its streams before forking.",
-            )
-
-
-_contexts: "weakref.WeakSet[Context]" = weakref.WeakSet()
-
-
-@atexit.register
-def _drain_all() -> None:
-    # A driver that is torn down under running work may crash the process as it exits.
-    for context in list(_contexts):
-        if context._stage == "open":
-            context.drain()
-
-
-def _adopt_all() -> None:
-    for context in _contexts:
-        context.adopt_in_child()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_adopt_all)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Self
 
+from hal.device.borrowing import borrow, borrower
 from hal.device.checks import as_kind, as_shape, device_dtype
 from hal.device.context import Context
 from hal.device.kernel import Kernel
@@ -70,6 +71,14 @@ class Device:
         """Free every tensor of a tree."""
         self.transfers.free(tree)
 
+    def from_dlpack(self, array: Any) -> Tensor:
+        """Return a tensor that shares the memory of another library's array on this device.
+
+        It takes DLPack or `__cuda_array_interface__`. Commands on the tensor come after that
+        library's queued work, and finish before they return.
+        """
+        return borrow(self, array)
+
     def empty(self, shape: int | Shape, dtype: Any, kind: Kind = "device") -> Tensor:
         """Return a tensor with undefined contents.
 
@@ -125,6 +134,10 @@ class Device:
     def __repr__(self) -> str:
         state = ", closed" if self._context.closed else ""
         return f"<hal.Device {self.info.id} ({self.info.name}){state}>"
+
+    def _borrowed_source(self, array: Any, stream: Stream | None) -> Tensor | None:
+        attempt = borrower(self, self._timeline_of(stream))
+        return None if attempt is None else attempt(array)
 
     def _timeline_of(self, stream: Stream | None) -> Timeline:
         context = self._context

@@ -3,8 +3,9 @@
 import inspect
 from typing import Any
 
-from hal.device.context import Context, Handle
-from hal.plugin import Interface, Program
+from hal.device.context import Context
+from hal.device.lifetime import Handle
+from hal.plugin import Interface, Program, Reflected
 
 #: SPIR-V's capability PhysicalStorageBufferAddresses.
 _ADDRESSES = 5347
@@ -16,8 +17,14 @@ class Compiled:
     def __init__(self, context: Context, program: Program, interface: Interface | None) -> None:
         self.context = context
         self.form = program.form
-        #: What launches are checked against, even on a backend that runs another form.
-        self.interface = interface
+        self._handle: Handle | None = None
+        with context.lock:
+            context.check_open()
+            self.value = context.hooks.hal_kernel(program)
+            self._handle = context.own(self.value)
+        own = self.value.interface if isinstance(self.value, Reflected) else program.interface
+        #: What launches are checked against. It may come from a form that the backend left.
+        self.interface = interface = own or interface
         buffers = interface.buffers if interface else ()
         #: The buffers in the order of a launch's arguments: those that are read, then the rest.
         self.buffers = sorted(buffers, key=lambda buffer: buffer.writable)
@@ -25,18 +32,13 @@ class Compiled:
         #: For each binding, the launch's argument that it takes, unless those are in order.
         self.picks: list[int] | None = None
         self.max_size: tuple[int, ...] = (1 << 63,) * 3
-        if program.interface is not None:
+        if own is not None:
             if list(buffers) != self.buffers:
                 self.picks = list(map(self.buffers.index, buffers))
-            x, y, z = zip(context.limits.max_workgroups, program.interface.workgroup)
+            x, y, z = zip(context.limits.max_workgroups, own.workgroup)
             # An invocation's index has 32 bits.
             self.max_size = tuple(min(most * size, 1 << 32) for most, size in (x, y, z))
         self.follows_addresses = interface is not None and _ADDRESSES in interface.capabilities
-        self._handle: Handle | None = None
-        with context.lock:
-            context.check_open()
-            self.value = context.hooks.hal_kernel(program)
-            self._handle = context.own(self.value)
 
     def __del__(self) -> None:
         if self._handle is not None:

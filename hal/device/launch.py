@@ -60,8 +60,11 @@ def launch(
     needs_table = compiled.follows_addresses
     for index, tensor in enumerate(tensors):
         span, nbytes, dtype = tensor._span_on(context), tensor._nbytes, tensor._dtype
+        alignment = limits.alignment
         if interface is not None:
             buffer = compiled.buffers[index]
+            if buffer.alignment > alignment:
+                alignment = buffer.alignment
             if (
                 dtype is not buffer.dtype
                 or nbytes < buffer.min_bytes
@@ -80,7 +83,7 @@ def launch(
             written = needs_table = False
         if span is None:
             span = context.allocate(1, "storage"), 0, 1
-        elif span[1] % limits.alignment or (
+        elif span[1] % alignment or (
             written and nbytes % limits.size_step and span[2] < span[0].nbytes
         ):
             if span not in moved:
@@ -183,8 +186,8 @@ def _as_scalars(given: Any, interface: Interface | None) -> tuple[Any, ...]:
             interface.scalars.pack(*scalars)
         except (struct.error, OverflowError, TypeError) as error:
             raise ValueError(
-                f"The kernel's push constants are ({', '.join(interface.scalar_names)}), "
-                f"which the scalars {scalars} do not fit: {error}."
+                f"The kernel's scalars are ({', '.join(interface.scalar_names)}), "
+                f"which {scalars} do not fit: {error}."
             ) from None
     return scalars
 
@@ -236,6 +239,6 @@ def _wrong_count(compiled: Compiled, reads: int, writes: int) -> ValueError:
     return ValueError(
         f"The kernel reads {names[: compiled.read_count]} and writes "
         f"{names[compiled.read_count :]}, but the launch has {reads} in reads= and {writes} in "
-        "writes=. A buffer counts as written unless it is declared `readonly`, and a bounded "
-        "tensor as two."
+        "writes=. A buffer counts as written unless it is declared `readonly` or `const`, and a "
+        "bounded tensor as two."
     )

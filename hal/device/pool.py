@@ -55,8 +55,9 @@ class Pool:
             allocator.shrink(allocator.cache_limit)
 
     def trim(self) -> None:
-        """Give every wholly unused allocation back to the device."""
+        """Give every wholly unused allocation back to the device, and unpin shared memory."""
         with self._context.lock:
+            self._context.registered.clear()
             self._current().shrink(0)
 
     def __repr__(self) -> str:

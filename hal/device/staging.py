@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from hal.device import registered
 from hal.device.backlog import Entry, position
 from hal.device.commands import BRIEF_BYTES, COMMAND_BYTES, checkpoint, copy, issue, pace, staged
 from hal.device.context import Context, Span
@@ -27,13 +28,15 @@ _PIECES_AHEAD = 2
 
 def upload(context: Context, timeline: Timeline, target: Span, source: Array) -> None:
     block, start, stop = target
-    is_small = block.view is None and stop - start <= _SMALL_BYTES
+    is_small = block.view is None and stop - start <= _SMALL_BYTES and not block.shares
     if is_small and _upload_small(context, timeline, target, source):
+        return
+    if block.view is None and _upload_from_shared(context, timeline, target, source):
         return
     if stop - start <= _PIECE_BYTES:
         upload_with(context, timeline, target, _writer(source))
     elif not _write_in_place(context, timeline, target, _writer(source)):
-        if block.exports and np.may_share_memory(source, block.view):
+        if block.shares and np.may_share_memory(source, block.view):
             source = source.copy()
         for piece in pieces(source, _PIECE_BYTES):
             _send(context, timeline, (block, start, start + piece.nbytes), _writer(piece))
@@ -50,7 +53,8 @@ def download(context: Context, timeline: Timeline, source: Span, target: Array) 
     if block.view is not None:
         read_in_place(context, timeline, source, _reader(target))
         return
-    if stop - start <= _SMALL_BYTES and _download_small(context, timeline, source, target):
+    is_small = stop - start <= _SMALL_BYTES and not block.shares
+    if is_small and _download_small(context, timeline, source, target):
         return
     pending: deque[tuple[Span, Access]] = deque()
     for piece in pieces(target, _PIECE_BYTES):
@@ -75,7 +79,7 @@ def check_not_captured(timeline: Timeline) -> None:
         )
 
 
-def read_in_place(context: Context, timeline: Timeline, span: Span, consume: Access) -> None:
+def read_in_place(context: Context, timeline: Timeline, span: Span, consume: Access | None) -> None:
     """Wait for the bytes' writers, raise the failure of any, and let `consume` read them."""
     block, start, stop = span
 
@@ -85,6 +89,8 @@ def read_in_place(context: Context, timeline: Timeline, span: Span, consume: Acc
         for other, command in writers.items():
             if other.failure is not None:
                 other.check(command)
+        if consume is None:
+            return
         if block.view is None:
             with context.lock:
                 context.hooks.hal_invalidate(block.memory, block.offset, block.nbytes)
@@ -158,6 +164,17 @@ def _send(context: Context, timeline: Timeline, target: Span, produce: Access) -
     nbytes = target[2] - target[1]
     copy(context, timeline, (staged(context, nbytes, produce), 0, nbytes), target)
     pace(context, timeline, nbytes)
+
+
+def _upload_from_shared(context: Context, timeline: Timeline, target: Span, array: Array) -> bool:
+    """Have the device read a bundle or a slot where it lies, if that is worth it."""
+    if (found := registered.find(context, array)) is None:
+        return False
+    source, is_constant = found
+    copy(context, timeline, source, target)
+    if not is_constant:
+        with_turn(context, timeline, source, True, lambda readers: None)
+    return True
 
 
 def _upload_small(context: Context, timeline: Timeline, target: Span, source: Array) -> bool:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hal.device import commands, dlpack
+from hal.device import commands, exporting, peers
 from hal.device.checks import as_item, as_shape, as_source, check_out, device_dtype
 from hal.device.context import Block, Context, Span
 from hal.device.spec import TensorSpec
@@ -47,8 +47,10 @@ class Claim:
 class Tensor(DeviceArray):
     """An array on a device. `Device.put`, `allocate`, `empty` and `zeros` make them."""
 
-    __slots__ = ("__weakref__", "_claim", "_dtype", "_nbytes", "_offset", "_shape")
+    __slots__ = ("__weakref__", "_claim", "_dtype", "_export", "_nbytes", "_offset", "_shape")
 
+    #: Set once it has given out its `__cuda_array_interface__`.
+    _export: object
     #: Equal for two tensors of one shape whose bytes mean the same. None stands for C order.
     _arrangement: Hashable = None
 
@@ -103,6 +105,8 @@ class Tensor(DeviceArray):
         if isinstance(array, Tensor):
             self.copy_from(array, stream=stream)
             return
+        if type(array) is not np.ndarray and self._write_from_device(array, stream):
+            return
         span, timeline = self._for_host("written", stream)
         if not (
             type(array) is np.ndarray and array.shape == self._shape and array.dtype == self._dtype
@@ -145,6 +149,8 @@ class Tensor(DeviceArray):
         other, other_timeline = tensor._claim.context, tensor._claim.device._timeline_of(None)
         check_not_captured(timeline)
         check_not_captured(other_timeline)
+        if peers.copy((other, other_timeline, source), (context, timeline, target)):
+            return
         relay = np.empty(min(self._nbytes, _RELAY_BYTES), np.uint8)
         for done in range(0, self._nbytes, _RELAY_BYTES):
             part = relay[: self._nbytes - done]
@@ -238,31 +244,18 @@ class Tensor(DeviceArray):
     ) -> Any:
         """Share the memory, once queued work is done with it. It then outlives `free` and `close`.
 
-        While the export lives, commands on this tensor finish before they return.
+        While the export lives, commands on this tensor come after the work on the consumer's
+        `stream`, and finish before they return.
         """
-        if stream not in (None, -1) or dl_device not in (None, dlpack.CPU):
-            raise BufferError("A tensor is exported only as CPU memory, with no stream.")
-        if copy and self.kind != "storage":
-            return dlpack.capsule_of(self.numpy(), max_version)
-        self.__dlpack_device__()
-        span, timeline = self._for_host("read", None)
-        if span is None:
-            return dlpack.capsule_of(self.numpy(), max_version)
-        array = dlpack.share(self._claim.context, timeline, span)
-        array = np.ndarray(self._shape, self._dtype, array, 0, self._strides())
-        return dlpack.capsule_of(array, max_version)
+        return exporting.capsule(self, stream, max_version, dl_device, copy)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        self._check_live()
-        span = self._span()
-        if self.sizes is not None:
-            raise BufferError(f"DLPack cannot describe the bounded {self!r}. Use its .padded.")
-        if self.kind == "storage" or (span is not None and span[0].view is None):
-            raise BufferError(
-                f"DLPack cannot describe {self!r}, which the host cannot use in place. "
-                "Use a tensor of kind 'host', or copy this one."
-            )
-        return dlpack.CPU
+        return exporting.device_of(self)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        """Asking for it starts an export, which lasts for as long as this object does."""
+        return exporting.array_interface(self)
 
     @classmethod
     def _allocate(
@@ -274,6 +267,14 @@ class Tensor(DeviceArray):
         else:
             device._context.check_open()
         return tensor
+
+    def _write_from_device(self, array: Any, stream: "Stream | None") -> bool:
+        """Copy another library's array with no trip through the host, if it is one to one."""
+        source = self.device._borrowed_source(array, stream)
+        if source is None or (source._dtype, source._shape) != (self._dtype, self._shape):
+            return False
+        self.copy_from(source, stream=stream)
+        return True
 
     def _fill(self, item: bytes, stream: "Stream | None") -> None:
         timeline = self._claim.device._timeline_of(stream)

@@ -15,6 +15,7 @@ from hal.plugin import Bytes, Export, HookSpecs, Memory
 from hal.tree.arrays import Array
 from hal.tree.copying import PARALLEL_BYTES, copy_array, copy_of
 from hal.tree.layout import arrays_of
+from hal.tree.mappings import Mapping
 from hal.tree.packed import Description, Plan
 
 #: 64-bit words: the last message that the reader has taken up, then the plan's three sizes.
@@ -147,6 +148,11 @@ class _InSlot(_Slot):
     #: The offset of each array that is large enough to lease, if any is.
     leasable: list[int | None] | None
 
+    def __init__(self, memory: Memory) -> None:
+        super().__init__(memory)
+        assert memory.view is not None
+        self.mapping = Mapping(memory.view, is_constant=False)
+
 
 class Inbox:
     def __init__(self, hooks: HookSpecs, subject: str) -> None:
@@ -237,7 +243,7 @@ class Inbox:
         if len(held) >= MOST_LEASES or (held and sum(held) + slot.size > LEASE_BUDGET_BYTES):
             return list(map(copy_of, slot.views))
         lease = self._hooks.hal_lease(slot.memory, _HEADER_BYTES + slot.description.layout.nbytes)
-        self._leases[index] = weakref.ref(lease), slot.size
+        self._leases[index] = weakref.ref(slot.mapping.lend(lease)), slot.size
         # The small ones are copied, so that keeping one of them does not keep the slot.
         return [
             view.copy()

@@ -34,6 +34,8 @@ class Backend:
     is_host: ClassVar[bool] = False
     #: The arguments of `Device.kernel` that it can run, best first. "spirv" implies "glsl".
     kernel_forms: ClassVar[tuple[str, ...]] = ()
+    #: May `hal_copy` read the memory, and `hal_wait` take the events, of its other open devices?
+    has_peers: ClassVar[bool] = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +60,7 @@ class DeviceInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """What an open device asks of a launch. The core keeps to it."""
+    """What an open device asks of a launch, which the core keeps to, and what it offers."""
 
     #: A binding's offset is a multiple of this power of two, which is at most 256.
     alignment: int = 1
@@ -67,6 +69,8 @@ class Limits:
     max_binding_bytes: int = 1 << 63
     #: The most workgroups along each axis, for a kernel whose workgroup size is known.
     max_workgroups: tuple[int, int, int] = (1 << 63,) * 3
+    #: DLPack's type and number for the device, if other libraries can use its memory by `address`.
+    dlpack_device: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -120,6 +124,6 @@ class Descriptor:
 class Export(NamedTuple):
     """What another process needs in order to import some memory."""
 
-    #: At most 64 bytes, whose meaning is the backend's own.
+    #: At most 128 bytes, whose meaning is the backend's own.
     token: bytes
     descriptor: Descriptor | None = None

@@ -9,40 +9,52 @@ import numpy as np
 
 @dataclass(frozen=True, kw_only=True)
 class Buffer:
-    """A storage buffer of a SPIR-V kernel, in descriptor set 0."""
+    """A tensor that a kernel takes. In SPIR-V, it is a storage buffer in descriptor set 0."""
 
+    #: Its binding, or its place among the parameters.
     binding: int
     name: str
     writable: bool
     #: The size of its members that have a fixed size.
-    min_bytes: int
+    min_bytes: int = 0
     #: The type of all of its numbers, or None if they differ.
     dtype: np.dtype[Any] | None
     #: The size of an element of the array that it ends in, or else its own.
     stride: int
     #: Does it end in an array of no fixed length, and do gaps lie between that one's elements?
-    is_open_ended: bool
-    is_padded: bool
+    is_open_ended: bool = True
+    is_padded: bool = False
+    #: What its address must be a multiple of, besides the device's own alignment.
+    alignment: int = 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class Interface:
-    """What a SPIR-V kernel takes, and what it needs of a device."""
+    """What a kernel takes, and what it needs of a device."""
 
     entry: str
     #: In order of binding.
     buffers: tuple[Buffer, ...]
-    #: Packs a launch's scalars as the push constants.
+    #: Packs a launch's scalars. For SPIR-V, the result is the push constants.
     scalars: struct.Struct
     #: Each scalar's type and name, such as "uint32 width".
     scalar_names: tuple[str, ...]
     workgroup: tuple[int, int, int]
+
+    # For SPIR-V only
+
     #: The workgroup memory that it declares, without padding.
-    shared_bytes: int
-    version: tuple[int, int]
+    shared_bytes: int = 0
+    version: tuple[int, int] = (0, 0)
     #: The operands of its OpCapability and OpExtension instructions.
-    capabilities: frozenset[int]
-    extensions: frozenset[str]
+    capabilities: frozenset[int] = frozenset()
+    extensions: frozenset[str] = frozenset()
+
+
+class Reflected:
+    """The base of a backend's kernel that knows what it takes. The core checks launches by that."""
+
+    interface: Interface
 
 
 @dataclass(frozen=True, kw_only=True)

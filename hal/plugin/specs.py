@@ -33,6 +33,7 @@ HOOK_SETS = (
     ("capture", "replay"),
     ("flush", "invalidate"),
     ("export", "import"),
+    ("export_event", "import_event"),
     ("listen", "accept", "connect", "send", "recv", "hang_up"),
     ("create", "write", "commit", "release", "attach", "unlink", "list", "collect"),
 )
@@ -40,7 +41,8 @@ HOOK_SETS = (
 #: those, or from none: the core does without them.
 OPTIONAL_HOOKS = (
     *("kernel", "launch", "capture", "replay"),
-    *("flush", "invalidate", "register", "layout", "export", "import"),
+    *("flush", "invalidate", "register", "layout", "borrow", "outside"),
+    *("export", "import", "export_event", "import_event"),
 )
 
 
@@ -84,7 +86,7 @@ class HookSpecs:
 
     @_hookspec
     def hal_free(self, memory: Memory) -> None:
-        """Free allocated, registered or imported memory. No queued work touches it any more.
+        """Free memory, from whichever hook it came. No queued work touches it any more.
 
         The host backend must keep it mapped for as long as an array made from its view lives.
         """
@@ -105,7 +107,14 @@ class HookSpecs:
         """Let copies read shared host memory where it lies, or return None if they cannot.
 
         `array` starts on a page boundary, and is mapped to the end of its last page. It may be
-        read-only. The core keeps it alive until `hal_free`.
+        read-only. The core keeps it alive until `hal_free`. Another device may have it too.
+        """
+
+    @_hookspec
+    def hal_borrow(self, address: int, nbytes: int) -> Memory:
+        """Wrap another library's memory. Raises BufferError if it is not on this device.
+
+        The address is rounded down to a multiple of 256, and the bytes that adds are not touched.
         """
 
     @_hookspec
@@ -170,13 +179,21 @@ class HookSpecs:
         and covers a kernel that failed, or DeviceLostError.
         """
 
+    @_hookspec
+    def hal_outside(self, stream: int) -> Any:
+        """Return an event, for `hal_sync` alone, after what other libraries have queued so far.
+
+        `stream` is theirs, as DLPack numbers it, or -1 for all. It may have been destroyed.
+        """
+
     # Kernels
 
     @_hookspec
     def hal_kernel(self, program: Program) -> Any:
         """Return a kernel. `program.form` is one of the backend's `kernel_forms`.
 
-        Raises ValueError if it does not compile, or asks for more than the device has.
+        Raises ValueError if it does not compile, or asks for more than the device has. If it is
+        `Reflected`, a launch that does not fit it is refused before it is queued.
         """
 
     @_hookspec
@@ -190,7 +207,7 @@ class HookSpecs:
     ) -> None:
         """Queue a run of at least `size` invocations along each axis.
 
-        For SPIR-V, `bindings` and `scalars` match the program's interface. For other forms, the
+        `bindings` and `scalars` match the program's interface, or the kernel's. With neither, the
         tensors that are read come first. An empty tensor has a size of 0, and one byte to point at.
         """
 
@@ -219,6 +236,17 @@ class HookSpecs:
 
         `export` comes from outside: check it, and raise CorruptDataError if it is wrong.
         """
+
+    @_hookspec
+    def hal_export_event(self, stream: Any) -> tuple[Any, bytes]:
+        """Like `hal_record`, with a token of at most 128 bytes for other processes.
+
+        The token is good for as long as the event is kept.
+        """
+
+    @_hookspec
+    def hal_import_event(self, token: bytes) -> Any:
+        """Return another process's event. Raises CorruptDataError if the token is wrong."""
 
     @_hookspec
     def hal_lease(self, memory: Memory, nbytes: int) -> Bytes:

@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-import weakref
 from collections.abc import Hashable
 from typing import Any, TypeAlias
 
@@ -18,7 +17,6 @@ Copies: TypeAlias = dict[Hashable, tuple[Array, object]]
 #: Subclasses whose attributes say nothing about what the values mean.
 _HARMLESS_SUBCLASSES = (np.memmap, np.matrix)
 _REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
-_bundles: "weakref.WeakValueDictionary[int, Array]" = weakref.WeakValueDictionary()
 
 
 class DeviceArray:
@@ -39,18 +37,6 @@ class DeviceArray:
     def _is_plain(self) -> bool:
         """Has it a fixed shape, and C order?"""
         return True
-
-
-def note_bundle(data: Array) -> None:
-    """Remember the bytes of a bundle that is mapped read-only."""
-    _bundles[id(data)] = data
-
-
-def bundle_of(array: Array) -> Array | None:
-    """The bytes of the read-only bundle that `array` is a view of, if it is one."""
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return _bundles.get(id(array))
 
 
 def is_torch(item: object) -> bool:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -46,9 +46,16 @@ class _TooDeepError(_RefusedError):
 class Flat:
     """A tree's parts. It refers to the tree's arrays, and copies none that are on the host."""
 
-    __slots__ = ("_copies", "arrays", "has_tensors", "label", "node", "ties", "torch", "values")
+    __slots__ = (
+        *("_borrow", "_copies", "arrays", "has_tensors"),
+        *("label", "node", "ties", "torch", "values"),
+    )
 
-    def __init__(self, tree: Any, label: str) -> None:
+    def __init__(
+        self, tree: Any, label: str, borrow: Callable[[Any], DeviceArray | None] | None = None
+    ) -> None:
+        """`borrow` may turn another library's array into a tensor, which saves copying it."""
+        self._borrow = borrow
         #: What the user calls the tree, to begin a path with.
         self.label = label
         #: The distinct arrays, in order: plain NumPy ones, and `Tensor`s if `has_tensors`.
@@ -145,6 +152,8 @@ class Flat:
         return kind, keys, "".join(nodes) if only_leaves else tuple(nodes)
 
     def _unusual_leaf(self, item: Any) -> Node:
+        if self._borrow is not None and (tensor := self._borrow(item)) is not None:
+            return self._walk(tensor, 0)
         if self._copies is None:
             self._copies = {}
         try:

@@ -1,27 +1,24 @@
 """Moving many arrays in few commands."""
 
-import os
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
-from hal.device.commands import checkpoint, copy, pace, staged, submit
+from hal.device import registered
+from hal.device.commands import checkpoint, pace, staged, submit
 from hal.device.context import Block, Context, Span
 from hal.device.staging import Access, download, read_in_place, upload
 from hal.device.tensor import Tensor
 from hal.device.timeline import Timeline
 from hal.device.transfer.allocation import SMALL_BYTES, packs
 from hal.plugin import Memory, Region
-from hal.tree.arrays import Array, bundle_of
+from hal.tree.arrays import Array
 from hal.tree.layout import ALIGNMENT, Layout, spec_of
 
 #: A tensor in C order, and an array of its shape and dtype.
 Pair: TypeAlias = tuple[Tensor, Array]
 _Batch: TypeAlias = list[tuple[Span, Array]]
 
-#: Below this, registering memory with a driver costs more than staging it.
-_REGISTER_BYTES = 512 << 10
-_PAGE = os.sysconf("SC_PAGESIZE") if hasattr(os, "sysconf") else 4096
 _BATCHES_AHEAD = 4
 
 
@@ -38,9 +35,9 @@ def packer(layout: Layout, arrays: list[Array]) -> Access:
 def write_all(context: Context, timeline: Timeline, pairs: Iterable[Pair]) -> None:
     """The tensors do not overlap."""
     alone, batches = _sorted_out(pairs)
+    registered.expect(context, (array for span, array in alone if span[0].view is None))
     for span, array in alone:
-        if not _copy_from_bundle(context, timeline, span, array):
-            upload(context, timeline, span, array)
+        upload(context, timeline, span, array)
     for batch in batches:
         layout = Layout.of(spec_of(array) for _, array in batch)
         block = staged(context, layout.nbytes, packer(layout, [array for _, array in batch]))
@@ -111,20 +108,3 @@ def _by_memory(
         spans.append((block, start, stop))
         regions.append((staging.offset + offset, block.offset + start, stop - start))
     return groups
-
-
-def _copy_from_bundle(context: Context, timeline: Timeline, target: Span, array: Array) -> bool:
-    """Have the device read a bundle where it lies. It never changes, so nothing need wait."""
-    if (
-        target[0].view is not None
-        or array.nbytes < _REGISTER_BYTES
-        or not (array.flags.c_contiguous and array.dtype.isnative)
-        or (bundle := bundle_of(array)) is None
-    ):
-        return False
-    start = array.ctypes.data - bundle.ctypes.data
-    skipped = start % _PAGE
-    block = context.register(bundle[start - skipped : start + array.nbytes])
-    if block is not None:
-        copy(context, timeline, (block, skipped, skipped + array.nbytes), target)
-    return block is not None

@@ -7,7 +7,7 @@ import numpy as np
 
 from hal.device.arranged import ArrangedTensor
 from hal.device.checks import check_out
-from hal.device.commands import is_exported
+from hal.device.commands import shares_of
 from hal.device.context import Span
 from hal.device.staging import check_not_captured
 from hal.device.stream import Stream
@@ -50,7 +50,7 @@ class Download:
         for index, leaf in enumerate(leaves):
             if not isinstance(leaf, Tensor):
                 leaves[index] = copy_of(leaf)
-            elif leaf.device is not self._device or is_exported(leaf._span()):
+            elif leaf.device is not self._device or shares_of([leaf._span()]):
                 leaves[index] = leaf.numpy()
             else:
                 leaves[index] = leaf = leaf._kept()

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hal.device.borrowing import borrower
 from hal.device.checks import device_dtype
 from hal.device.spec import TensorSpec
 from hal.device.staging import check_not_captured, upload_with
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 def put(device: "Device", tree: Any, out: Any, keep_order: bool, stream: Stream | None) -> Any:
     context, timeline = device._context, device._timeline_of(stream)
-    flat = Flat(tree, "tree")
+    flat = Flat(tree, "tree", borrower(device, timeline))
     flat.check_dtypes()
     leaves = flat.arrays
     for index, leaf in enumerate(leaves if flat.has_tensors else ()):

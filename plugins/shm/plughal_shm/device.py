@@ -1,5 +1,6 @@
 """The CPU as a device. A stream runs its commands in order, so it needs no barriers."""
 
+import ctypes
 import functools
 import math
 import mmap
@@ -9,13 +10,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from hal.plugin import Binding, Bytes, DeviceInfo, Kind, Memory, Program, Region, hookimpl
+from hal.plugin import Binding, Bytes, DeviceInfo, Kind, Limits, Memory, Program, Region, hookimpl
 from plughal_shm import system
 from plughal_shm.exchange import allocate_shared
 from plughal_shm.headroom import check_headroom
 from plughal_shm.streams import Recording, Stream
 
 _ALIGNMENT = 64
+_DLPACK_CPU = 1, 0
 _HUGE_PAGE = 2 << 20
 _MADV_HUGEPAGE = 14
 #: A smaller copy or fill on an idle stream runs in the caller's thread.
@@ -31,8 +33,8 @@ class DeviceHooks:
         return [DeviceInfo(backend="shm", index=0, name="Host memory", memory=memory)]
 
     @hookimpl
-    def hal_open(self, info: DeviceInfo) -> None:
-        pass
+    def hal_open(self, info: DeviceInfo) -> Limits:
+        return Limits(dlpack_device=_DLPACK_CPU)
 
     @hookimpl
     def hal_close(self) -> None:
@@ -61,6 +63,11 @@ class DeviceHooks:
     @hookimpl
     def hal_register(self, array: Bytes) -> Memory:
         return system.HostMemory(array)
+
+    @hookimpl
+    def hal_borrow(self, address: int, nbytes: int) -> Memory:
+        buffer = (ctypes.c_uint8 * nbytes).from_address(address)
+        return system.HostMemory(np.ctypeslib.as_array(buffer))
 
     @hookimpl
     def hal_copy(

@@ -1,0 +1,332 @@
+"""A device's streams and waits, and when each of its parts is destroyed."""
+
+import atexit
+import contextlib
+import heapq
+import itertools
+import math
+import os
+import sys
+import threading
+import time
+import weakref
+from collections import deque
+from typing import Any, TypeAlias
+
+from hal.device.allocator import Allocator, Piece
+from hal.device.backlog import Backlog, position
+from hal.device.shares import Share, Shares
+from hal.device.timeline import Marks, Point, Timeline
+from hal.errors import ClosedError, DeviceLostError, HalError
+from hal.plugin import DeviceInfo, Limits
+from hal.plugin.dispatch import Hooks
+
+#: A wait in a driver may block signals, so it is cut up for Ctrl-C to get in.
+_SLICE_SECONDS = 0.02
+#: Freed pieces wait, for an allocation that can take one as it is, until they come to this much.
+_LINGERING_BYTES = 32 << 20
+_is_finalizing = sys.is_finalizing
+_serials = itertools.count()
+
+
+class Handle:
+    """A backend's stream, kernel or recording."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+_Resource: TypeAlias = Piece | Handle | Timeline
+
+
+class Lifetime:
+    """Its methods take the lock as they need it. Nothing waits for the device while holding it."""
+
+    def __init__(self, hooks: Hooks, info: DeviceInfo) -> None:
+        self.hooks = hooks
+        self.info = info
+        self.closed = False
+        #: The error that every use raises, once the device is closed or lost.
+        self.refusal: tuple[type[HalError], str] | None = None
+        self._stage = "unopened"
+        self.lock: Any = threading.RLock()
+        self.backlog = Backlog(self.lock)
+        self.allocator = Allocator(hooks)
+        self.shares = Shares(hooks)
+        #: The stream that each waiting thread is on. The device outlasts `close` until they end.
+        self._waits: dict[object, Timeline | None] = {}
+        self._timelines: dict[Timeline, Handle | None] = {}
+        self._handles: set[Handle] = set()
+        #: What has been dropped, with the commands that must finish before it is destroyed. It then
+        #: moves to the heap of a stream that it waits for.
+        self._dropped: deque[tuple[_Resource, Marks | None]] = deque()
+        self._dropped_bytes = 0
+        self._parked: dict[Timeline, list[tuple[int, int, _Resource, Marks]]] = {}
+        self.limits = hooks.hal_open(info) or Limits()
+        self._stage = "open"
+        _contexts.add(self)
+        self._default = self.new_timeline()
+
+    def check_open(self) -> None:
+        if self.refusal is not None:
+            raise self.refusal[0](self.refusal[1])
+
+    def note_loss(self, error: BaseException) -> None:
+        if isinstance(error, DeviceLostError) and self.refusal is None:
+            self.refusal = DeviceLostError, str(error)
+
+    # Streams
+
+    def new_timeline(self) -> Timeline:
+        with self.lock:
+            self.check_open()
+            self.reap(poll=True)
+            timeline = Timeline(self.hooks, self.hooks.hal_stream())
+            self._timelines[timeline] = self.own(timeline.handle)
+            return timeline
+
+    def default_timeline(self) -> Timeline:
+        if self._default.is_doomed:
+            # Users cannot replace this stream, so a failure stays only with the tensors it wrote.
+            with self.lock:
+                if (failed := self._default).is_doomed:
+                    self._default = Timeline(self.hooks, failed.handle)
+                    self._timelines[self._default] = self._timelines[failed]
+                    self._timelines[failed] = None
+                    self.retire(failed)
+        return self._default
+
+    def wait(
+        self,
+        timeline: Timeline,
+        command: int,
+        deadline: float = math.inf,
+        point: Point | None = None,
+    ) -> bool:
+        """Wait until a command has finished or failed, and say whether that was in time."""
+        token = object()
+        while command > timeline.finished:
+            seconds = _SLICE_SECONDS
+            if deadline != math.inf:
+                seconds = min(max(deadline - time.monotonic(), 0), seconds)
+            try:
+                with self.lock:
+                    if command <= timeline.finished:
+                        break
+                    if self._stage != "open":
+                        self.check_open()
+                    point = point or timeline.point_after(command)
+                    self._waits[token] = timeline
+                if outcome := timeline.sync(point, seconds):
+                    with self.lock:
+                        timeline.settle(point[0], outcome)
+                        if outcome is not True:
+                            self.note_loss(outcome)
+                        del self._waits[token]
+                        if self._parked and self._stage == "open":
+                            self.reap()
+                elif not seconds:
+                    return False
+            except DeviceLostError as error:
+                self.note_loss(error)
+                raise
+            finally:
+                self._waits.pop(token, None)
+                if self._stage == "closing":
+                    self.tidy()
+        return True
+
+    def wait_for_all(self, marks: Marks) -> None:
+        for timeline, command in marks.items():
+            self.wait(timeline, command)
+
+    def wait_outside(self, share: Share) -> None:
+        """Wait for the work that another library has queued, which may use what it can see."""
+        if share.stream is None:
+            return
+        token, stream = object(), share.stream()
+        try:
+            with self.lock:
+                self.check_open()
+                self._waits[token] = None
+                event = self.hooks.hal_outside(stream)
+            while not self.hooks.hal_sync(event, _SLICE_SECONDS):
+                pass
+        except DeviceLostError as error:
+            self.note_loss(error)
+            raise
+        finally:
+            self._waits.pop(token, None)
+            if self._stage == "closing":
+                self.tidy()
+
+    # Retirement
+
+    def own(self, value: Any) -> Handle:
+        """Under the lock, take charge of a handle, which `retire` or `close` will drop."""
+        self._handles.add(handle := Handle(value))
+        return handle
+
+    def retire(self, resource: _Resource, uses: Marks | None = None, nbytes: int = 0) -> None:
+        """Destroy a resource once `uses` have finished. Runs in finalizers, so never waits.
+
+        With no `uses`, a handle waits for the work now on every stream, and a stream for its own.
+        """
+        if self._stage == "open" and not _is_finalizing():
+            self._dropped.append((resource, uses))
+            self._dropped_bytes = total = self._dropped_bytes + nbytes
+            if not nbytes or total > _LINGERING_BYTES or total > self.allocator.cache_limit // 4:
+                self.tidy()
+
+    def tidy(self) -> None:
+        """Destroy what can be, unless the device is busy. Safe in a finalizer."""
+        if self.lock._is_owned() or _is_finalizing():
+            return
+        # While closing, the lock is held only briefly, and there may be no later chance.
+        if self.lock.acquire(blocking=self._stage == "closing"):
+            try:
+                with contextlib.suppress(HalError):  # the device's next command will report it
+                    if self._stage == "open":
+                        self.reap()
+                    elif self._stage == "closing":
+                        self._release()
+            finally:
+                self.lock.release()
+
+    def reap(self, poll: bool = False) -> None:
+        """Under the lock, destroy what is retired and known to be idle. `poll` asks the device."""
+        if self.shares.lapsed:
+            self.shares.review(0)
+        self._dropped_bytes = 0
+        for _ in range(len(self._dropped)):
+            self._dispose(*self._dropped.popleft())
+        for timeline, heap in list(self._parked.items()) if self._parked else ():
+            while heap and (
+                heap[0][0] <= timeline.finished or (poll and timeline.reached(heap[0][0]))
+            ):
+                _, _, resource, uses = heapq.heappop(heap)
+                self._dispose(resource, uses, poll)
+            if not heap:
+                del self._parked[timeline]
+
+    def _dispose(self, resource: _Resource, uses: Marks | None, poll: bool = False) -> None:
+        if isinstance(resource, Timeline):
+            if resource in self.backlog.lanes or resource in self._waits.values():
+                self._dropped.append((resource, None))
+                return
+            uses = resource.waiters | {resource: resource.queued}
+        elif uses is None:
+            uses = {timeline: timeline.queued for timeline in self._timelines}
+        for timeline, command in uses.items():
+            if command > timeline.finished and not (poll and timeline.reached(command)):
+                entry = command, next(_serials), resource, uses
+                heapq.heappush(self._parked.setdefault(timeline, []), entry)
+                return
+        if isinstance(resource, tuple):
+            self.allocator.give(resource)
+        elif (
+            handle := self._timelines.pop(resource) if isinstance(resource, Timeline) else resource
+        ):
+            self._drop(handle)
+
+    def _drop(self, handle: Handle) -> None:
+        self._handles.remove(handle)
+        self.hooks.hal_drop(handle.value)
+
+    def drain(self) -> None:
+        """Wait for the callbacks and the work queued so far."""
+        self.backlog.drain()
+        with self.lock:
+            queued = {timeline: timeline.queued for timeline in self._timelines}
+        for timeline, command in queued.items():
+            with contextlib.suppress(HalError):  # a lost device must still close
+                self.wait(timeline, command)
+
+    def close(self) -> None:
+        if position.timeline in self._timelines:
+            raise RuntimeError("A callback cannot close its device, which would wait for it.")
+        # A signal handler that came in the middle of a command leaves the rest for later.
+        interrupted = self.lock._is_owned() or self.backlog.is_users_turn()
+        if self._stage == "open" and not interrupted:
+            self.drain()  # while callbacks can still use the device
+        self._refuse(f"Device {self.info.id} is closed. Open it again with hal.open().")
+        if self._stage == "open" and not interrupted:
+            self.drain()  # what other threads slipped in
+            with self.lock:
+                if self._stage == "open":
+                    self._stage = "closing"
+                    self._release()
+
+    def _refuse(self, message: str) -> None:
+        if not self.closed:
+            self.closed, self.refusal = True, (ClosedError, message)
+
+    def _release(self) -> None:
+        """Destroy all that nothing outside is using, and the device once that is everything."""
+        if self._stage != "closing" or self._waits:
+            return
+        while self.shares.lapsed:
+            self.shares.review(_SLICE_SECONDS)
+        self._dropped.clear()
+        self._parked.clear()
+        exported = {share.block.piece[0] for share in list(self.shares.live) if share.block}
+        try:
+            for handle in list(self._handles):
+                self._drop(handle)
+            for chunk in self.allocator.chunks - exported:
+                self.allocator.release(chunk)
+        finally:
+            if not exported:
+                self._stage = "released"
+                self.hooks.hal_close()
+
+    def __del__(self) -> None:
+        if self._stage != "open" or _is_finalizing():
+            return
+        if all(timeline.queued == timeline.finished for timeline in self._timelines):
+            self.close()
+        else:  # this may be the very thread that runs the work
+            with contextlib.suppress(RuntimeError):  # as the interpreter exits
+                threading.Thread(target=self.close, name="hal-close").start()
+
+    def adopt_in_child(self) -> None:
+        """After a fork, which leaves no other thread and no working driver."""
+        self.lock = threading.RLock()
+        self._waits.clear()
+        held, self.backlog = self.backlog.lanes, Backlog(self.lock)
+        for lane in held.values():
+            lane.finished = lane.sound = math.inf
+        if not self.hooks.owner.is_host:
+            self._stage = "released"
+            self._refuse(
+                f"Device {self.info.id} was opened before this process was forked, and drivers do "
+                "not survive that. Start processes with hal.spawn(), and open devices in them."
+            )
+        elif any(isinstance(key, Timeline) and lane.entries for key, lane in held.items()):
+            self.refusal = self.refusal or (
+                DeviceLostError,
+                f"Device {self.info.id} had work held back when this process was forked, so "
+                "work on it is lost. Synchronize its streams before forking.",
+            )
+
+
+_contexts: "weakref.WeakSet[Lifetime]" = weakref.WeakSet()
+
+
+@atexit.register
+def _drain_all() -> None:
+    # A driver that is torn down under running work may crash the process as it exits.
+    for context in list(_contexts):
+        if context._stage == "open":
+            context.drain()
+
+
+def _adopt_all() -> None:
+    for context in _contexts:
+        context.adopt_in_child()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_adopt_all)

@@ -1,0 +1,65 @@
+"""The memory that other libraries can see, and so use behind the tracker's back."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from hal.errors import HalError
+from hal.plugin import HookSpecs
+
+
+@dataclass(eq=False, slots=True)
+class Share:
+    """A range of a block."""
+
+    start: int
+    stop: int
+    #: Names the stream on which that library queues its work, if it has streams.
+    stream: Callable[[], int] | None
+    #: For an export, the block, which outlasts even `close`. Borrowed memory is the library's.
+    block: Any = None
+    #: Once the library has let go: an event after the work that it left queued.
+    event: Any = None
+
+
+class Shares:
+    def __init__(self, hooks: HookSpecs) -> None:
+        self._hooks = hooks
+        #: Empty nearly always, and then nothing else here is needed.
+        self.live: set[Share] = set()
+        #: The exports that have been dropped, and that queued work may still use.
+        self.lapsed: deque[Share] = deque()
+
+    def add(self, block: Any, share: Share) -> None:
+        """Under the lock."""
+        if block.shares is None:
+            block.shares = []
+        block.shares.append(share)
+        self.live.add(share)
+
+    def drop(self, share: Share) -> None:
+        """Safe in a finalizer."""
+        if share.block is not None and share.stream is not None:
+            self.lapsed.append(share)
+        else:
+            self._end(share)
+
+    def review(self, timeout: float) -> None:
+        """Under the lock, end the lapsed shares whose work is over."""
+        for share in list(self.lapsed):
+            assert share.stream is not None
+            with contextlib.suppress(HalError):  # a lost device runs nothing more
+                if share.event is None:
+                    share.event = self._hooks.hal_outside(share.stream())
+                if not self._hooks.hal_sync(share.event, timeout):
+                    continue
+            self.lapsed.remove(share)
+            self._end(share)
+
+    def _end(self, share: Share) -> None:
+        self.live.discard(share)
+        block, share.block = share.block, None
+        if block is not None:
+            block.shares.remove(share)
