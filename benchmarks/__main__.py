@@ -20,13 +20,16 @@ _GROUPS = {
     "many_leaves": "trees",
     "model_to_device": "trees",
     "operator_call": "trees",
+    "cuda_uploads": "cuda",
 }
 _PACKAGES = ("numpy", "torch", "safetensors", "tensordict", "iceoryx2", "vulkan", "wgpu")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("groups", nargs="*", help=f"any of {', '.join(_GROUPS)} (default: all)")
+    parser.add_argument(
+        "groups", nargs="*", help=f"any of {', '.join(_GROUPS)} (default: all but CUDA's)"
+    )
     parser.add_argument("--rounds", type=int, default=21, help="turns for each contender")
     options = parser.parse_args()
     if unknown := set(options.groups) - set(_GROUPS):
@@ -42,7 +45,7 @@ def main() -> None:
         f"Python {platform.python_version()}, "
         f"{', '.join(map(' '.join, sorted(versions.items())))}; {options.rounds} rounds."
     )
-    for group in options.groups or _GROUPS:
+    for group in options.groups or [name for name in _GROUPS if _GROUPS[name] != "cuda"]:
         getattr(importlib.import_module(f"benchmarks.{_GROUPS[group]}"), group)(options.rounds)
 
 

@@ -2,6 +2,7 @@
 
     python examples/digit_reader.py
     HAL_BACKEND=vulkan python examples/digit_reader.py   # needs glslang, for the GLSL
+    HAL_BACKEND=cuda python examples/digit_reader.py
 
 NumPy first trains the network, in a second or so. The data is "Optical Recognition of Handwritten
 Digits" by E. Alpaydin and C. Kaynak (UCI Machine Learning Repository), as scikit-learn has it.
@@ -21,7 +22,7 @@ def dense(x, w, b, out, rows, inputs, outputs, rectify):
     out.reshape(rows, outputs)[...] = np.maximum(result, 0) if rectify else result
 
 
-DENSE = """#version 450
+DENSE_GLSL = """#version 450
 layout(local_size_x = 8, local_size_y = 8) in;
 layout(binding = 0) readonly buffer X { float x[]; };
 layout(binding = 1) readonly buffer W { float w[]; };
@@ -35,6 +36,16 @@ void main() {
     for (uint i = 0; i < inputs; i++) sum += x[row * inputs + i] * w[i * outputs + column];
     result[row * outputs + column] = rectify ? max(sum, 0) : sum;
 }"""
+DENSE_CUDA = """
+__global__ void dense(const float* x, const float* w, const float* b, float* out,
+                      unsigned rows, unsigned inputs, unsigned outputs, bool rectify) {
+    unsigned column = blockIdx.x * blockDim.x + threadIdx.x;
+    unsigned row = blockIdx.y * blockDim.y + threadIdx.y;
+    if (row >= rows || column >= outputs) return;
+    float sum = b[column];
+    for (unsigned i = 0; i < inputs; i++) sum += x[row * inputs + i] * w[i * outputs + column];
+    out[row * outputs + column] = rectify ? fmaxf(sum, 0) : sum;
+}"""
 
 
 def softmax(scores, *_):
@@ -42,7 +53,7 @@ def softmax(scores, *_):
     scores /= scores.sum(axis=1, keepdims=True)
 
 
-SOFTMAX = """#version 450
+SOFTMAX_GLSL = """#version 450
 layout(local_size_x = 64) in;
 layout(binding = 0) buffer Scores { float scores[]; };
 layout(push_constant) uniform Scalars { uint rows; uint columns; };
@@ -54,6 +65,15 @@ void main() {
     for (uint i = first; i < end; i++) sum += scores[i] = exp(scores[i] - top);
     for (uint i = first; i < end; i++) scores[i] /= sum;
 }"""
+SOFTMAX_CUDA = """
+__global__ void softmax(float* scores, unsigned rows, unsigned columns) {
+    unsigned index = blockIdx.x * blockDim.x + threadIdx.x;
+    if (index >= rows) return;
+    float *row = scores + index * columns, top = row[0], sum = 0;
+    for (unsigned i = 0; i < columns; i++) top = fmaxf(top, row[i]);
+    for (unsigned i = 0; i < columns; i++) sum += row[i] = expf(row[i] - top);
+    for (unsigned i = 0; i < columns; i++) row[i] /= sum;
+}"""
 
 
 def keep_sure(scores, out, sizes, columns, threshold):
@@ -62,7 +82,7 @@ def keep_sure(scores, out, sizes, columns, threshold):
 
 
 # One invocation goes through the scores, which keeps the answers in order.
-KEEP_SURE = """#version 450
+KEEP_SURE_GLSL = """#version 450
 layout(local_size_x = 1) in;
 layout(binding = 0) readonly buffer Scores { float scores[]; };
 layout(binding = 1) writeonly buffer Out { ivec2 found[]; };
@@ -72,6 +92,14 @@ void main() {
     int count = 0;
     for (int i = 0; i < scores.length(); i++)
         if (scores[i] > threshold) found[count++] = ivec2(i / columns, i % columns);
+    sizes[0] = count;
+}"""
+KEEP_SURE_CUDA = """
+__global__ void keep_sure(hal::span<const float> scores, int2* found, int* sizes,
+                          int columns, float threshold) {
+    int count = 0;
+    for (int i = 0; i < scores.size(); i++)
+        if (scores[i] > threshold) found[count++] = {i / columns, i % columns};
     sizes[0] = count;
 }"""
 
@@ -87,7 +115,10 @@ class Network(hal.Operator):
         return self.hidden, self.last
 
     def kernels(self, dev):
-        return dev.kernel(python=dense, glsl=DENSE), dev.kernel(python=softmax, glsl=SOFTMAX)
+        return (
+            dev.kernel(python=dense, glsl=DENSE_GLSL, cuda=DENSE_CUDA),
+            dev.kernel(python=softmax, glsl=SOFTMAX_GLSL, cuda=SOFTMAX_CUDA),
+        )
 
     def outputs(self, images):
         return hal.TensorSpec((images.shape[0], len(self.last[1])), "f4")
@@ -111,7 +142,7 @@ class KeepSure(hal.Operator):
     threshold: float
 
     def kernels(self, dev):
-        return dev.kernel(python=keep_sure, glsl=KEEP_SURE)
+        return dev.kernel(python=keep_sure, glsl=KEEP_SURE_GLSL, cuda=KEEP_SURE_CUDA)
 
     def outputs(self, scores):
         return hal.TensorSpec((hal.Bounded(scores.shape[0]), 2), "i4")

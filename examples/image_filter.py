@@ -2,6 +2,7 @@
 
     python examples/image_filter.py                      # the best device that there is
     HAL_BACKEND=vulkan python examples/image_filter.py   # needs glslang, for the GLSL
+    HAL_BACKEND=cuda python examples/image_filter.py
 
 The default picture is "Chelsea the cat" by Stefan van der Walt (CC0), from scikit-image. Naming
 another one needs Pillow. The arithmetic is all in integers, so every device gives the same pixels.
@@ -17,8 +18,8 @@ import numpy as np
 
 import hal
 
-# Each stage has a NumPy form, which sees whole arrays, and a GLSL one, which sees one pixel.
-HEADER = """#version 450
+# Each stage has a NumPy form, which sees whole arrays, and GLSL and CUDA ones for one pixel.
+GLSL_HEADER = """#version 450
 layout(local_size_x = 16, local_size_y = 8) in;
 layout(push_constant) uniform Scalars { int width; int height; int setting; };
 int at(ivec2 p) { return clamp(p.y, 0, height - 1) * width + clamp(p.x, 0, width - 1); }
@@ -27,6 +28,13 @@ void main() {
     ivec2 p = ivec2(gl_GlobalInvocationID.xy);
     if (p.x < width && p.y < height) pixel(p);
 }
+"""
+CUDA_HEADER = """
+#define SCALARS int width, int height, int setting
+#define AT(x, y) (max(0, min(y, height - 1)) * width + max(0, min(x, width - 1)))
+#define PIXEL \\
+    int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y; \\
+    if (x >= width || y >= height) return
 """
 
 
@@ -40,12 +48,19 @@ def grey(colour, out, width, height, _):
     out[...] = colour[..., :3] @ np.array([77, 150, 29]) >> 8
 
 
-GREY = """
+GREY_GLSL = """
 layout(binding = 0) readonly buffer Colour { uint colour[]; };
 layout(binding = 1) writeonly buffer Out { int result[]; };
 void pixel(ivec2 p) {
     uint c = colour[at(p)];
     result[at(p)] = int(77 * (c & 255) + 150 * (c >> 8 & 255) + 29 * (c >> 16 & 255)) >> 8;
+}
+"""
+GREY_CUDA = """
+__global__ void grey(const uchar4* colour, int* out, SCALARS) {
+    PIXEL;
+    uchar4 c = colour[AT(x, y)];
+    out[AT(x, y)] = (77 * c.x + 150 * c.y + 29 * c.z) >> 8;
 }
 """
 
@@ -55,7 +70,7 @@ def blur(image, out, width, height, vertical):
     out[...] = sum(w * shifted(image, i * (1 - vertical), i * vertical) for i, w in taps) >> 4
 
 
-BLUR = """
+BLUR_GLSL = """
 layout(binding = 0) readonly buffer Image { int image[]; };
 layout(binding = 1) writeonly buffer Out { int result[]; };
 void pixel(ivec2 p) {
@@ -64,6 +79,16 @@ void pixel(ivec2 p) {
     for (int i = -2; i <= 2; i++)
         sum += weights[i + 2] * image[at(p + i * ivec2(1 - setting, setting))];
     result[at(p)] = sum >> 4;
+}
+"""
+BLUR_CUDA = """
+__global__ void blur(const int* image, int* out, SCALARS) {
+    PIXEL;
+    const int weights[] = {1, 4, 6, 4, 1};
+    int sum = 0;
+    for (int i = -2; i <= 2; i++)
+        sum += weights[i + 2] * image[AT(x + i * (1 - setting), y + i * setting)];
+    out[AT(x, y)] = sum >> 4;
 }
 """
 
@@ -75,7 +100,7 @@ def edges(image, out, width, height, _):
     out[...] = abs(across) + abs(down)
 
 
-EDGES = """
+EDGES_GLSL = """
 layout(binding = 0) readonly buffer Image { int image[]; };
 layout(binding = 1) writeonly buffer Out { int result[]; };
 void pixel(ivec2 p) {
@@ -87,6 +112,17 @@ void pixel(ivec2 p) {
     result[at(p)] = abs(slope.x) + abs(slope.y);
 }
 """
+EDGES_CUDA = """
+__global__ void edges(const int* image, int* out, SCALARS) {
+    PIXEL;
+    int across = 0, down = 0;
+    for (int i = -1; i <= 1; i++) {
+        across += (2 - abs(i)) * (image[AT(x + 1, y + i)] - image[AT(x - 1, y + i)]);
+        down += (2 - abs(i)) * (image[AT(x + i, y + 1)] - image[AT(x + i, y - 1)]);
+    }
+    out[AT(x, y)] = abs(across) + abs(down);
+}
+"""
 
 
 def ink(edge, colour, width, height, threshold):
@@ -94,7 +130,7 @@ def ink(edge, colour, width, height, threshold):
     colour[..., :3] = (colour[..., :3] & 0xE0 | 0x1F) * light[..., None] >> 8
 
 
-INK = """
+INK_GLSL = """
 layout(binding = 0) readonly buffer Edge { int edge[]; };
 layout(binding = 1) buffer Colour { uint colour[]; };
 void pixel(ivec2 p) {
@@ -103,14 +139,23 @@ void pixel(ivec2 p) {
     colour[at(p)] = rgb.r | rgb.g << 8 | rgb.b << 16 | c & 0xFF000000;
 }
 """
+INK_CUDA = """
+__global__ void ink(const int* edge, uchar4* colour, SCALARS) {
+    PIXEL;
+    int light = max(0, min(256 - 6 * (edge[AT(x, y)] - setting), 256));
+    auto shade = [=](unsigned char value) { return (value & 0xE0 | 0x1F) * light >> 8; };
+    uchar4& c = colour[AT(x, y)];
+    c.x = shade(c.x), c.y = shade(c.y), c.z = shade(c.z);
+}
+"""
 
-#: The two forms of each stage, the plane that it reads, the one that it writes, and its setting.
+#: The forms of each stage, the plane that it reads, the one that it writes, and its setting.
 STAGES = [
-    (grey, GREY, "colour", "a", 0),
-    (blur, BLUR, "a", "b", 0),
-    (blur, BLUR, "b", "a", 1),
-    (edges, EDGES, "a", "b", 0),
-    (ink, INK, "b", "colour", 50),
+    (grey, GREY_GLSL, GREY_CUDA, "colour", "a", 0),
+    (blur, BLUR_GLSL, BLUR_CUDA, "a", "b", 0),
+    (blur, BLUR_GLSL, BLUR_CUDA, "b", "a", 1),
+    (edges, EDGES_GLSL, EDGES_CUDA, "a", "b", 0),
+    (ink, INK_GLSL, INK_CUDA, "b", "colour", 50),
 ]
 
 
@@ -119,9 +164,9 @@ def on_device(dev, picture):
     planes = {name: dev.empty((height, width), "i4", kind="storage") for name in "ab"}
     planes["colour"] = dev.put(picture)
     stream = dev.stream()
-    for python, glsl, source, target, setting in STAGES:
+    for python, glsl, cuda, source, target, setting in STAGES:
         stream.launch(
-            dev.kernel(python=python, glsl=HEADER + glsl),
+            dev.kernel(python=python, glsl=GLSL_HEADER + glsl, cuda=CUDA_HEADER + cuda),
             (width, height),
             reads=planes[source],
             writes=planes[target],
@@ -133,7 +178,7 @@ def on_device(dev, picture):
 def with_numpy(picture):
     height, width, _ = picture.shape
     planes = {name: np.empty((height, width), "i4") for name in "ab"} | {"colour": picture.copy()}
-    for python, _, source, target, setting in STAGES:
+    for python, _, _, source, target, setting in STAGES:
         python(planes[source], planes[target], width, height, setting)
     return planes["colour"]
 

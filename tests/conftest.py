@@ -46,7 +46,9 @@ def pytest_collection_modifyitems(config, items):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    is_required = "backend" in item.fixturenames or item.get_closest_marker("vulkan")
+    is_required = "backend" in item.fixturenames or any(
+        map(item.get_closest_marker, ("vulkan", "cupy", "cuda"))
+    )
     if report.skipped and os.environ.get("CI") and is_required:
         report.outcome, report.longrepr = "failed", f"In CI a skip is a failure: {report.longrepr}"
     return report
@@ -117,6 +119,28 @@ def lazy(install_backend):
     install_backend("lazy", "support.lazy_backend:LazyBackend")
     with hal.open("lazy") as device:
         yield device, device._context.hooks.owner
+
+
+@pytest.fixture
+def kernel_cache(tmp_path_factory, monkeypatch):
+    """Keep compiled CUDA kernels for the whole run, and out of the user's own cache."""
+    monkeypatch.setenv("HAL_CUDA_CACHE", str(tmp_path_factory.getbasetemp() / "kernels"))
+
+
+@pytest.fixture
+def machine(request, monkeypatch, kernel_cache):
+    """Simulated GPUs under the cuda backend, here and in child processes. Nothing may leak."""
+    pytest.importorskip("cupy")
+    pytest.importorskip("plughal_cuda")
+    from support import cuda_sim
+
+    tests = Path(__file__).parent
+    monkeypatch.setenv("PYTHONPATH", f"{tests}/support/cuda_sim/site:{tests}", prepend=":")
+    machine = cuda_sim.install(monkeypatch.setattr, seed=request.node.name)
+    yield machine
+    if machine.leaks():
+        gc.collect()
+    assert (machine.violations, machine.leaks()) == ([], [])
 
 
 VARIANT_PARAMETERS = [pytest.param(name, marks=each.marks) for name, each in VARIANTS.items()]

@@ -3,6 +3,8 @@
 import gc
 import sys
 import threading
+import time
+import weakref
 
 import numpy as np
 import pytest
@@ -235,3 +237,38 @@ def test_a_stream_that_is_never_waited_for_does_not_queue_without_end(lazy, comm
         else:
             tensor.write(np.zeros(4, "u4"))
     assert sum(len(stream.pending) for stream in backend.streams) <= 8192
+
+
+def test_shm_borrows_an_array_and_keeps_it_alive():
+    array = np.arange(12, dtype="f4").reshape(3, 4)
+    alive = weakref.ref(array.base)
+    with hal.open("shm") as device:
+        tensor = device.from_dlpack(array[1:])
+        device.stream().launch(
+            device.kernel(python=lambda t: t.fill(time.sleep(0.02) or 7)), 1, writes=tensor
+        )
+        assert array[:, 0].tolist() == [0, 7, 7]
+        del array
+        assert alive() is not None
+        tensor.free()
+        assert alive() is None
+
+
+@pytest.mark.parametrize(
+    ("array", "error", "message"),
+    [
+        (np.zeros(4)[::2], BufferError, "gaps"),
+        (np.zeros(4)[::-1], BufferError, "backwards"),
+        (np.frombuffer(bytes(8)), BufferError, "read-only"),
+        (np.zeros(4, "S3"), BufferError, "DLPack"),
+        ([1.0], TypeError, "list has no DLPack"),
+    ],
+)
+def test_what_no_tensor_can_share_is_refused(array, error, message):
+    with hal.open("shm") as device, pytest.raises(error, match=message):
+        device.from_dlpack(array)
+
+
+def test_a_backend_that_cannot_borrow_says_so(lazy):
+    with pytest.raises(BufferError, match=r"lazy:0 cannot use.*put\(\)"):
+        lazy[0].from_dlpack(np.zeros(4))

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from support.pages import code_of
 from support.variants import prepare
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(600)]
@@ -68,10 +69,6 @@ def test_the_real_weights_example_runs_on_a_named_file(python, tmp_path):
     assert_recovered(
         run(python, ROOT / "examples/real_weights.py", "own.safetensors", cwd=tmp_path)
     )
-
-
-def code_of(page):
-    return "".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
 
 
 def test_the_code_in_the_docs_runs(python, tmp_path):

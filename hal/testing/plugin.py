@@ -47,7 +47,9 @@ CAPABILITIES: dict[str, tuple[str, Callable[[Device], str | None]]] = {
     "kernels": ("runs kernels", _lacks_kernels),
     "addresses": ("lets kernels follow addresses", _lacks_addresses),
     "dlpack": ("shares host tensors through DLPack", _lacks_dlpack),
+    "borrow": ("takes other libraries' memory", _lacks_hook("hal_borrow")),
     "export": ("passes memory to other processes", _lacks_hook("hal_export")),
+    "events": ("passes events to other processes", _lacks_hook("hal_export_event")),
     "register": ("copies from shared host memory in place", _lacks_hook("hal_register")),
 }
 

@@ -17,13 +17,16 @@ class Variant(NamedTuple):
 
 
 _SIMULATED, _VULKAN = (pytest.mark.simulated,), (pytest.mark.vulkan,)
+_NOT_SIMULATED, _NOT_VULKAN = ("borrow", "events", "export"), ("borrow", "events")
 VARIANTS = {
-    "shm": Variant(),
-    "simulated": Variant(_SIMULATED, ("export",)),
-    "simulated-plain": Variant(_SIMULATED, ("export", "dlpack")),
-    "vulkan": Variant(_VULKAN),
-    "vulkan-staged": Variant(_VULKAN),
-    "vulkan-noncoherent": Variant(_VULKAN, ("dlpack",)),
+    "shm": Variant((), ("events",)),
+    "simulated": Variant(_SIMULATED, _NOT_SIMULATED),
+    "simulated-plain": Variant(_SIMULATED, (*_NOT_SIMULATED, "dlpack")),
+    "vulkan": Variant(_VULKAN, _NOT_VULKAN),
+    "vulkan-staged": Variant(_VULKAN, _NOT_VULKAN),
+    "vulkan-noncoherent": Variant(_VULKAN, (*_NOT_VULKAN, "dlpack")),
+    "cuda-sim": Variant((pytest.mark.cupy,)),
+    "cuda": Variant((pytest.mark.cuda,)),
 }
 
 
@@ -37,18 +40,27 @@ def prepare(request, variant):
         return "plain:1"
     if variant.startswith("vulkan"):
         _prepare_vulkan(request, variant)
+    if variant == "cuda-sim":
+        request.getfixturevalue("machine")
+    if variant == "cuda":
+        request.getfixturevalue("kernel_cache")
+        _skip_without("cuda")
     return variant.partition("-")[0]
+
+
+def _skip_without(backend):
+    if not any(info.backend == backend for info in hal.devices()):
+        try:
+            hal.open(backend)
+        except hal.BackendUnavailableError as error:
+            pytest.skip(str(error))
 
 
 def _prepare_vulkan(request, variant):
     monkeypatch = request.getfixturevalue("monkeypatch")
     monkeypatch.setenv("HAL_VULKAN_VALIDATION", "1")
     monkeypatch.setenv("HAL_VULKAN_STAGING", str(int(variant != "vulkan")))
-    if not any(info.backend == "vulkan" for info in hal.devices()):
-        try:
-            hal.open("vulkan")
-        except hal.BackendUnavailableError as error:
-            pytest.skip(str(error))
+    _skip_without("vulkan")
     if not (shutil.which("glslangValidator") and shutil.which("spirv-val")):
         pytest.skip("glslang or spirv-val is not installed")
     if variant == "vulkan-noncoherent":

@@ -5,6 +5,7 @@ import gc
 import numpy as np
 import pytest
 
+import hal
 from hal.testing.comparing import assert_same
 from hal.testing.exports import from_dlpack
 
@@ -54,5 +55,30 @@ def test_memory_that_dlpack_cannot_describe_is_refused_but_can_be_copied(device)
     with pytest.raises(BufferError):
         from_dlpack(device.zeros(4, "S3", "host"))
     tensor = device.zeros(4, "f4")
-    from_dlpack(tensor, copy=True)[...] = 1
+    from_dlpack(tensor, copy=True, device="cpu")[...] = 1
     assert not tensor.numpy().any()
+
+
+@pytest.mark.borrow
+@pytest.mark.parametrize("dtype", ["?", "u1", "i8", "f2", "c16", "bfloat16", "float8_e5m2"])
+@pytest.mark.parametrize("shape", [(), (0, 2), (2, 3)])
+def test_an_import_shares_the_memory_of_an_export(device, backend, dtype, shape):
+    with hal.open(backend) as other:
+        source = other.zeros((2, *shape), dtype)
+        tensor = device.from_dlpack(source[1])
+        assert (tensor.shape, tensor.dtype) == (shape, source.dtype)
+        tensor.fill(1, stream=device.stream())
+        assert_same(
+            source.numpy(), np.stack([np.zeros(shape), np.ones(shape)]).astype(source.dtype)
+        )
+        source.fill(0, stream=other.stream())
+    assert not tensor.numpy().any()
+    assert device.pool.in_use == 0
+
+
+@pytest.mark.borrow
+def test_an_import_keeps_the_order_of_its_axes(device):
+    expected = np.arange(24, dtype="f4").reshape(2, 3, 4).transpose(2, 0, 1)
+    tensor = device.from_dlpack(device.put(expected, keep_order=True))
+    assert tensor.spec.order == (1, 2, 0)
+    assert_same(tensor.numpy(), expected)

@@ -25,6 +25,24 @@ with hal.open(backend) as device:
 """
 
 
+WAITER = """
+import sys, hal
+from hal.plugin import Export
+from hal.testing.suite.test_exchange import run
+backend, token, event = sys.argv[1:]
+with hal.open(backend) as device:
+    hooks = device._context.hooks
+    memory = hooks.hal_import(Export(bytes.fromhex(token)))
+
+    def wait_and_copy(stream):
+        hooks.hal_wait(stream, hooks.hal_import_event(bytes.fromhex(event)))
+        hooks.hal_copy(stream, memory, memory, [(0, 4096, 4096)])
+
+    run(hooks, wait_and_copy)
+    hooks.hal_free(memory)
+"""
+
+
 def run(hooks, command, *arguments):
     stream = hooks.hal_stream()
     command(stream, *arguments)
@@ -56,7 +74,7 @@ def test_another_process_reads_and_writes_exported_memory(device, backend, kind)
     found = contents(hooks, memory, 8192)
     hooks.hal_free(memory)
     assert (result.returncode, result.stderr) == (0, "")
-    assert len(token) <= 64
+    assert len(token) <= 128
     assert found.tolist() == [7] * 5096 + [0] * 3096
 
 
@@ -78,6 +96,28 @@ def test_a_damaged_export_is_refused_and_leaks_no_descriptor(device):
         del export
         assert os.listdir("/proc/self/fd") == before
     hooks.hal_free(memory)
+
+
+@pytest.mark.export
+@pytest.mark.events
+def test_another_process_waits_for_an_exported_event(device, backend):
+    hooks = device._context.hooks
+    memory, stream = hooks.hal_alloc(8192, "device", True), hooks.hal_stream()
+    token = hooks.hal_export(memory).token
+    hooks.hal_fill(stream, memory, 0, 4096, 0x09090909)
+    event, event_token = hooks.hal_export_event(stream)
+    command = [sys.executable, "-c", WAITER, backend, token.hex(), event_token.hex()]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    assert hooks.hal_sync(event, 60)
+    found = contents(hooks, memory, 8192)
+    for damaged in (b"", event_token[:-1], event_token[::-1], token):
+        with pytest.raises(hal.CorruptDataError):
+            hooks.hal_import_event(damaged)
+    hooks.hal_drop(stream)
+    hooks.hal_free(memory)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert len(event_token) <= 128
+    assert set(found) == {9}
 
 
 @pytest.mark.register

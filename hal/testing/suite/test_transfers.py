@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import concurrent.futures
+import importlib
 import os
 import threading
 
@@ -239,6 +240,39 @@ def test_a_bundle_is_not_staged_and_may_be_dropped_at_once(device, hold):
     assert len(accepted) == 1 or is_mapped
     assert peak < 25 * MIB or not any(accepted)  # a driver may decline
     assert name not in [bundle.name for bundle in hal.bundles()]
+
+
+@pytest.mark.register
+def test_a_bundle_is_registered_once_and_only_when_enough_of_it_is_wanted(device):
+    expected = [np.full(MIB, index, "u1") for index in range(8)]
+    with hal.publish(name := f"conformance-{os.getpid()}", expected):
+        arrays = hal.attach(name)
+    with hook_calls("register") as calls:
+        first = device.put(arrays[0])
+        assert not calls
+        for _ in range(2):
+            assert_same(device.get(device.put(arrays)), expected)
+        first.write(arrays[7])
+    assert_same(first.numpy(), expected[7])
+    assert len(calls) == (first._span()[0].view is None)
+    del arrays
+    assert name not in [bundle.name for bundle in hal.bundles()]
+
+
+@pytest.mark.register
+def test_a_reused_slot_is_registered_once_and_may_change_at_once(device):
+    tensors = []
+    with (
+        hal.spawn(importlib.import_module, args=("numpy",)) as worker,
+        hook_calls("register") as calls,
+    ):
+        for value in range(1, 6):
+            result = worker.call("full", 4 * MIB, value, "u1")
+            tensors.append(device.put(result))
+            result[...] = 0
+            del result
+    assert [set(tensor.numpy()[:: MIB // 2]) for tensor in tensors] == [{1}, {2}, {3}, {4}, {5}]
+    assert len(calls) == (tensors[0]._span()[0].view is None)
 
 
 def test_a_host_tensor_is_not_staged(device):

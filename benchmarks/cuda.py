@@ -1,0 +1,91 @@
+"""Uploads to an NVIDIA GPU, beside plain CuPy and torch. Each is timed until the GPU has it all."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+import cupyx
+import numpy as np
+import torch
+
+import hal
+from benchmarks.timing import Contender, check_equal, expect_faster, expect_within, race, report
+
+_BYTES = 64 << 20
+
+
+def _ours(name: str, device: hal.Device, source: Any, expected: Any) -> Contender:
+    stream = device.stream()
+
+    def put() -> Any:
+        tensors = device.put(source, stream=stream)
+        stream.synchronize()
+        return tensors
+
+    def check(tensors: Any) -> None:
+        check_equal(device.get(tensors), expected)
+        # The next turn gets the same memory, and must not find the answer there.
+        for tensor in tensors if isinstance(tensors, list) else [tensors]:
+            tensor.fill(0, stream=stream)
+        stream.synchronize()
+
+    return Contender(name, put, check)
+
+
+def _peer(name: str, upload: Callable[[], Any], expected: Any) -> Contender:
+    def run() -> Any:
+        result = upload()
+        cupy.cuda.runtime.streamSynchronize(0)  # the default stream of both libraries
+        return result
+
+    def check(result: Any) -> None:
+        arrays = result if isinstance(result, list) else [result]
+        found = [cupy.asarray(array).get() for array in arrays]
+        check_equal(found if isinstance(result, list) else found[0], expected)
+
+    return Contender(name, run, check)
+
+
+def _from_torch(array: Any) -> Any:
+    return torch.from_numpy(array).to("cuda", non_blocking=True)
+
+
+def cuda_uploads(rounds: int) -> None:
+    random = np.random.default_rng(0)
+    large = random.integers(1, 256, _BYTES, np.uint8)
+    small = [random.integers(1, 256, 4096, np.uint8) for _ in range(1000)]
+    with hal.open("cuda:0") as device, hal.publish(name := f"benchmark-{os.getpid()}", large):
+        print(f"\n{device.info.name}, CuPy {cupy.__version__}.")
+        contenders = [
+            _ours("plughal", device, large, large),
+            _peer("cupy.asarray", functools.partial(cupy.asarray, large), large),
+            _peer("torch", functools.partial(_from_torch, large), large),
+        ]
+        times = race(contenders, rounds)
+        report("64 MiB from pageable memory", times)
+        expect_faster(times, 1.5, "cupy.asarray")
+
+        pinned, target = cupyx.empty_like_pinned(large), cupy.empty(_BYTES, np.uint8)
+        pinned[...] = large
+        runtime = cupy.cuda.runtime
+
+        def raw() -> Any:
+            addresses = target.data.ptr, pinned.ctypes.data
+            runtime.memcpyAsync(*addresses, _BYTES, runtime.memcpyHostToDevice, 0)
+            return target
+
+        ours = _ours("plughal", device, hal.attach(name), large)
+        times = race([ours, _peer("raw pinned copy", raw, large)], rounds)
+        report("64 MiB from a bundle, once it is registered", times)
+        expect_within(times, round(1 / 0.9, 2), "raw pinned copy")
+
+        contenders = [
+            _ours("plughal", device, small, small),
+            _peer("cupy.asarray", lambda: list(map(cupy.asarray, small)), small),
+            _peer("torch", lambda: list(map(_from_torch, small)), small),
+        ]
+        times = race(contenders, rounds)
+        report("1,000 arrays of 4 KiB", times)
+        expect_faster(times, 5, "cupy.asarray")

@@ -1,0 +1,225 @@
+"""The hooks. Modules that need CuPy are imported only once a hook asks for it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from hal.errors import BackendUnavailableError
+from hal.plugin import (
+    Backend,
+    Binding,
+    Bytes,
+    DeviceInfo,
+    Export,
+    Kind,
+    Limits,
+    Program,
+    Region,
+    hookimpl,
+)
+from plughal_cuda import errors, exchange, memory
+from plughal_cuda.events import Event, Events, WholeGpu
+from plughal_cuda.memory import Allocation
+
+if TYPE_CHECKING:
+    from plughal_cuda.kernels import Kernel
+
+_DLPACK_CUDA = 2
+#: As DLPack and CUDA both number them. The first waits for the second, and for blocking streams.
+_LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
+#: The built-in kernels loop, so this many threads do for any size.
+_MOST_THREADS = 1 << 20
+
+
+class Handle(NamedTuple):
+    """A stream or a graph."""
+
+    value: int
+    destroy: Callable[[], None]
+
+
+class CudaBackend(Backend):
+    api_version = 1
+    priority = 20
+    kernel_forms = ("cuda",)
+    has_peers = True
+
+    @hookimpl
+    def hal_devices(self) -> list[DeviceInfo]:
+        try:
+            from plughal_cuda import api
+        except ImportError as error:
+            missing = isinstance(error, ModuleNotFoundError) and error.name in ("cupy", "cupy.cuda")
+            found = "CuPy is not installed." if missing else f"CuPy did not load: {error}\n"
+            raise BackendUnavailableError(f"{found} {errors.INSTALL}") from None
+        self._listed = api.list_gpus()
+        return [
+            DeviceInfo(backend="cuda", index=index, name=each.name, memory=each.memory)
+            for index, each in enumerate(self._listed)
+        ]
+
+    @hookimpl
+    def hal_open(self, info: DeviceInfo) -> Limits:
+        from plughal_cuda.api import Gpu
+
+        self._properties = self._listed[info.index]
+        self._gpu = Gpu(info.index)
+        self._events = Events(self._gpu)
+        self._builtins: dict[str, Kernel] = {}
+        self._peers = {info.index}
+        device = _DLPACK_CUDA, info.index
+        return Limits(max_workgroups=self._properties.max_grid, dlpack_device=device)
+
+    @hookimpl
+    def hal_close(self) -> None:
+        self._events.close()
+        while self._builtins:
+            self._builtins.popitem()[1].destroy()
+
+    @hookimpl
+    def hal_alloc(self, nbytes: int, kind: Kind, exportable: bool) -> Allocation:
+        if kind != "host":
+            return memory.on_gpu(self._gpu, nbytes)
+        return (exchange.shared_host_memory if exportable else memory.pinned)(self._gpu, nbytes)
+
+    @hookimpl
+    def hal_free(self, memory: Allocation) -> None:
+        memory.free()
+
+    @hookimpl
+    def hal_register(self, array: Bytes) -> Allocation | None:
+        return memory.try_to_register(self._gpu, array)
+
+    @hookimpl
+    def hal_borrow(self, address: int, nbytes: int) -> Allocation:
+        return memory.borrowed(self._gpu, address, nbytes)
+
+    @hookimpl
+    def hal_outside(self, stream: int) -> Event | WholeGpu:
+        if stream in (_LEGACY_STREAM, _PER_THREAD_STREAM):
+            return self._events.record(_LEGACY_STREAM)
+        return WholeGpu(self._gpu)  # a stream that has been destroyed must not be named
+
+    @hookimpl
+    def hal_export(self, memory: Allocation) -> Export:
+        return exchange.export(memory)
+
+    @hookimpl
+    def hal_import(self, export: Export) -> Allocation:
+        return exchange.import_export(self._gpu, export)
+
+    @hookimpl
+    def hal_export_event(self, stream: Handle) -> tuple[Event, bytes]:
+        return self._events.export(stream.value)
+
+    @hookimpl
+    def hal_import_event(self, token: bytes) -> Event:
+        return self._events.import_token(token)
+
+    @hookimpl
+    def hal_copy(
+        self, stream: Handle, source: Allocation, target: Allocation, regions: Sequence[Region]
+    ) -> None:
+        gpu, peer = self._gpu, source.gpu.index
+        if source.view is not None and target.view is not None:
+            # The runtime would block until the stream had drained, and then copy on the host.
+            for start, to, nbytes in regions:
+                values = source.address + start, 0, target.address + to, 0, nbytes
+                self._run_builtin("hal_copy", stream, nbytes // 16 + 1, values)
+        elif source.view is None and target.view is None and peer != gpu.index:
+            if peer not in self._peers:
+                gpu.enable_peer(peer)
+                self._peers.add(peer)
+            for start, to, nbytes in regions:
+                gpu.copy_from_peer(
+                    target.pointer + to, source.pointer + start, peer, nbytes, stream.value
+                )
+        else:
+            for start, to, nbytes in regions:
+                gpu.copy(target.pointer + to, source.pointer + start, nbytes, stream.value)
+
+    @hookimpl
+    def hal_fill(
+        self, stream: Handle, target: Allocation, offset: int, nbytes: int, word: int
+    ) -> None:
+        address = target.address + offset
+        if word == (byte := word & 0xFF) * 0x01010101:
+            self._gpu.set_bytes(address, byte, nbytes, stream.value)
+        else:
+            self._run_builtin("hal_fill", stream, nbytes // 4, (address, 0, nbytes // 4, word))
+
+    @hookimpl
+    def hal_barrier(self, stream: Handle) -> None:
+        """A stream runs its commands in order."""
+
+    @hookimpl
+    def hal_stream(self) -> Handle:
+        stream = self._gpu.new_stream()
+        return Handle(stream, functools.partial(self._gpu.destroy_stream, stream))
+
+    @hookimpl
+    def hal_drop(self, handle: Handle | Kernel) -> None:
+        handle.destroy()
+
+    @hookimpl
+    def hal_record(self, stream: Handle) -> Event:
+        return self._events.record(stream.value)
+
+    @hookimpl
+    def hal_wait(self, stream: Handle, event: Event) -> None:
+        self._gpu.wait(stream.value, event.handle)
+
+    @hookimpl
+    def hal_sync(self, event: Event | WholeGpu, timeout: float) -> bool:
+        return event.wait(timeout)
+
+    @hookimpl
+    def hal_kernel(self, program: Program) -> Kernel:
+        if not isinstance(program.code, str):
+            raise TypeError(f"cuda must be source text, not {type(program.code).__name__}.")
+        return self._build(program.code, program.entry)
+
+    @hookimpl
+    def hal_launch(
+        self,
+        stream: Handle,
+        kernel: Kernel,
+        size: tuple[int, int, int],
+        bindings: Sequence[Binding],
+        scalars: Sequence[Any],
+    ) -> None:
+        values: list[Any] = []
+        for binding, buffer in zip(bindings, kernel.interface.buffers):
+            values += (binding[0].address or 0) + binding[1], binding[2] // buffer.stride
+        kernel.launch(stream.value, size, [*values, *scalars])
+
+    @hookimpl
+    def hal_capture(self, record: Callable[[Handle], None]) -> Handle:
+        stream = self.hal_stream()
+        try:
+            graph = self._gpu.capture(stream.value, lambda: record(stream))
+        finally:
+            stream.destroy()
+        return Handle(graph, functools.partial(self._gpu.destroy_graph, graph))
+
+    @hookimpl
+    def hal_replay(self, stream: Handle, recording: Handle) -> None:
+        self._gpu.replay(recording.value, stream.value)
+
+    def _build(self, source: str, entry: str | None) -> Kernel:
+        from plughal_cuda.compiler import compile_kernel, only_kernel
+        from plughal_cuda.kernels import Kernel
+
+        entry = entry or only_kernel(source)
+        return Kernel(
+            self._gpu, compile_kernel(source, entry, self._properties.architecture), entry
+        )
+
+    def _run_builtin(self, name: str, stream: Handle, threads: int, values: Sequence[int]) -> None:
+        if name not in self._builtins:
+            from plughal_cuda.compiler import packaged
+
+            self._builtins[name] = self._build(packaged("builtin.cu"), name)
+        self._builtins[name].launch(stream.value, (min(threads, _MOST_THREADS), 1, 1), values)

@@ -1,0 +1,105 @@
+"""Events, and waits that can time out. CUDA's own waits cannot, and they block signals."""
+
+import threading
+import time
+from collections import deque
+from typing import TYPE_CHECKING
+
+from plughal_cuda import exchange
+from plughal_cuda.errors import CallError
+
+if TYPE_CHECKING:
+    from plughal_cuda.api import Gpu
+
+#: Even the shortest sleep takes some 60 µs. After this long, that is a small part of the wait.
+_SPIN_SECONDS = 0.002
+_LONGEST_PAUSE_SECONDS = 0.001
+
+
+class Event:
+    """Dropping it calls nothing, since that may happen on any thread, or in a forked child."""
+
+    __slots__ = ("_gpu", "_home", "_since", "handle")
+
+    def __init__(self, gpu: "Gpu", handle: int, home: deque[int]) -> None:
+        self._gpu, self.handle, self._home, self._since = gpu, handle, home, 0.0
+
+    def wait(self, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        while not self._gpu.is_done(self.handle):
+            now = time.monotonic()
+            if now >= deadline:
+                return False
+            self._since = self._since or now  # so a wait in slices spins only once
+            if (waited := now - self._since) > _SPIN_SECONDS:
+                time.sleep(min(waited / 32, _LONGEST_PAUSE_SECONDS, deadline - now))
+        return True
+
+    def __del__(self) -> None:
+        if hasattr(self, "_since"):  # unless Ctrl-C came while it was being made
+            self._home.append(self.handle)
+
+
+class WholeGpu:
+    """Like an event, for all the work now on a GPU. A thread does the waiting."""
+
+    def __init__(self, gpu: "Gpu") -> None:
+        self._done, self._error = threading.Event(), list[BaseException]()
+        try:
+            threading.Thread(target=self._run, args=(gpu,), name="hal-cuda", daemon=True).start()
+        except RuntimeError:  # as the interpreter exits
+            self._run(gpu)
+
+    def _run(self, gpu: "Gpu") -> None:
+        try:
+            gpu.synchronize()
+        except BaseException as error:
+            self._error.append(error)
+        self._done.set()
+
+    def wait(self, timeout: float) -> bool:
+        if not self._done.wait(min(timeout, threading.TIMEOUT_MAX)):
+            return False
+        if self._error:
+            raise self._error[0]
+        return True
+
+
+class Events:
+    """A device's events. Those of its own are reused: a wait is not affected by a later record."""
+
+    def __init__(self, gpu: "Gpu") -> None:
+        self._gpu = gpu
+        self._all: set[int] = set()
+        self._spare: deque[int] = deque()
+        self._spare_shared: deque[int] = deque()
+        self._dropped_imports: deque[int] = deque()
+
+    def record(self, stream: int, is_shared: bool = False) -> Event:
+        spare = self._spare_shared if is_shared else self._spare
+        if spare:
+            handle = spare.popleft()
+        else:
+            self._all.add(handle := self._gpu.new_event(is_shared))
+        event = Event(self._gpu, handle, spare)
+        self._gpu.record(handle, stream)
+        return event
+
+    def export(self, stream: int) -> tuple[Event, bytes]:
+        event = self.record(stream, is_shared=True)
+        return event, exchange.token_for(exchange.EVENT, 0, self._gpu.export_event(event.handle))
+
+    def import_token(self, token: bytes) -> Event:
+        while self._dropped_imports:
+            self._all.remove(handle := self._dropped_imports.pop())
+            self._gpu.destroy_event(handle)
+        try:
+            handle = self._gpu.import_event(exchange.parse(token, exchange.EVENT)[2])
+        except CallError as error:
+            raise exchange.refused(error) from None
+        self._all.add(handle)
+        return Event(self._gpu, handle, self._dropped_imports)
+
+    def close(self) -> None:
+        while self._all:
+            self._gpu.destroy_event(self._all.pop())

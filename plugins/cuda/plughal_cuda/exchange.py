@@ -1,0 +1,107 @@
+"""Memory that passes between processes, and the tokens that name it and events."""
+
+import ctypes
+import fcntl
+import functools
+import mmap
+import os
+import struct
+import zlib
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from hal.errors import CorruptDataError, OutOfMemoryError
+from hal.plugin import Descriptor, Export
+from plughal_cuda.errors import CallError
+from plughal_cuda.memory import Allocation, registered
+
+if TYPE_CHECKING:
+    from plughal_cuda.api import Gpu
+
+#: A CRC-32 of the rest, then: what it names, its process, its size, and CUDA's handle.
+_CHECK, _FIELDS = struct.Struct("<I"), struct.Struct("<4s8sQ64s")
+_GPU_MEMORY, _HOST_MEMORY, EVENT = b"cuDM", b"cuHM", b"cuEV"
+#: A process id alone would not do: two containers may give out the same one.
+_SALT = os.urandom(4)
+# Some builds of Python leave these out.
+_MFD_CLOEXEC_ALLOW_SEALING = 3
+_F_ADD_SEALS, _F_GET_SEALS, _SEAL_SHRINK = 1033, 1034, 2
+
+
+def _this_process() -> bytes:
+    return _SALT + os.getpid().to_bytes(4)
+
+
+def token_for(tag: bytes, nbytes: int, handle: bytes) -> bytes:
+    fields = _FIELDS.pack(tag, _this_process(), nbytes, handle)
+    return _CHECK.pack(zlib.crc32(fields)) + fields
+
+
+def parse(token: bytes, *tags: bytes) -> tuple[bytes, int, bytes]:
+    """Return its tag, size and handle. CUDA trusts a handle, so a damaged one must stop here."""
+    check, fields = token[: _CHECK.size], token[_CHECK.size :]
+    if len(fields) == _FIELDS.size and check == _CHECK.pack(zlib.crc32(fields)):
+        tag, process, nbytes, handle = _FIELDS.unpack(fields)
+        if process == _this_process() and tag != _HOST_MEMORY:
+            raise CorruptDataError("CUDA cannot import what this same process exported.")
+        if tag in tags:
+            return tag, nbytes, handle
+    raise CorruptDataError("The token that arrived is damaged, or is not the cuda backend's.")
+
+
+def refused(error: CallError) -> CorruptDataError:
+    return CorruptDataError(
+        f"{error} Its exporter must be alive, and on this GPU or on one that this GPU can reach."
+    )
+
+
+def shared_host_memory(gpu: "Gpu", nbytes: int) -> Allocation:
+    """CUDA exports only the GPU's memory, so this is a sealed file that each side pins."""
+    try:
+        number = ctypes.CDLL(None, use_errno=True).memfd_create(
+            b"plughal", _MFD_CLOEXEC_ALLOW_SEALING
+        )
+        if number < 0:
+            raise OSError(code := ctypes.get_errno(), os.strerror(code))
+        descriptor = Descriptor(number)
+        os.posix_fallocate(number, 0, nbytes)
+        fcntl.fcntl(number, _F_ADD_SEALS, _SEAL_SHRINK)
+        memory = _mapped(gpu, descriptor, nbytes)
+    except OSError as error:
+        raise OutOfMemoryError(
+            f"Could not make {nbytes:,} bytes of shared memory: {error}."
+        ) from None
+    memory.descriptor = descriptor
+    return memory
+
+
+def export(memory: Allocation) -> Export:
+    if memory.view is None:
+        return Export(
+            token_for(_GPU_MEMORY, memory.nbytes, memory.gpu.export_memory(memory.address))
+        )
+    descriptor, memory.descriptor = memory.descriptor, None
+    return Export(token_for(_HOST_MEMORY, memory.nbytes, b""), descriptor)
+
+
+def import_export(gpu: "Gpu", export: Export) -> Allocation:
+    tag, nbytes, handle = parse(export.token, _GPU_MEMORY, _HOST_MEMORY)
+    if tag == _GPU_MEMORY:
+        try:
+            address = gpu.import_memory(handle)
+        except CallError as error:
+            raise refused(error) from None
+        return Allocation(gpu, nbytes, address, functools.partial(gpu.close_import, address))
+    try:
+        # Unsealed, it could be cut short under our mapping.
+        if export.descriptor and fcntl.fcntl(export.descriptor, _F_GET_SEALS) & _SEAL_SHRINK:
+            return _mapped(gpu, export.descriptor, nbytes)
+        reason: object = "it lacks a sealed descriptor"
+    except (OSError, OverflowError, ValueError) as error:
+        reason = error
+    raise CorruptDataError(f"The shared memory that arrived cannot be mapped: {reason}.")
+
+
+def _mapped(gpu: "Gpu", descriptor: Descriptor, nbytes: int) -> Allocation:
+    return registered(gpu, np.frombuffer(mmap.mmap(descriptor.fileno(), nbytes), np.uint8))

@@ -1,0 +1,43 @@
+"""What a driver reads from a cubin: each kernel's parameters and its most threads."""
+
+import math
+import struct
+from typing import NamedTuple
+
+_INFO = ".nv.info."
+_SIZED, _PARAMETER, _MAX_THREADS = 4, 0x17, 0x05
+
+
+class Entry(NamedTuple):
+    parameter_sizes: list
+    max_threads: int
+
+
+def entries(image):
+    """By mangled name."""
+    image += b"\0"  # CuPy strips the last byte, and counts on the one that ends every `bytes`
+    (table,), (size, count, names) = (
+        struct.unpack_from("<Q", image, 40),
+        struct.unpack_from("<3H", image, 58),
+    )
+    sections = [struct.unpack_from("<I20xQQ", image, table + n * size) for n in range(count)]
+    found = {}
+    for name_at, start, length in sections:
+        at = sections[names][1] + name_at
+        name = image[at : image.index(0, at)].decode()
+        if name.startswith(_INFO):
+            found[name.removeprefix(_INFO)] = _entry(image[start : start + length])
+    return found
+
+
+def _entry(info):
+    sizes, max_threads, at = {}, 1024, 0
+    while at < len(info):
+        form, attribute, length = struct.unpack_from("<BBH", info, at)
+        if attribute == _PARAMETER:
+            ordinal, flags = struct.unpack_from("<4xH2xI", info, at + 4)
+            sizes[ordinal] = flags >> 18
+        elif attribute == _MAX_THREADS:
+            max_threads = math.prod(struct.unpack_from("<3I", info, at + 4))
+        at += 4 + (length if form == _SIZED else 0)
+    return Entry([sizes[ordinal] for ordinal in range(len(sizes))], max_threads)

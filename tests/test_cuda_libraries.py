@@ -1,0 +1,227 @@
+"""Tensors to and from other libraries: CuPy and torch on a GPU, and a simulated one without."""
+
+import contextlib
+import gc
+
+import numpy as np
+import pytest
+
+import hal
+from hal.testing.comparing import assert_same
+from hal.testing.watching import hook_calls
+from support.variants import prepare
+
+VALUES = np.arange(12, dtype="f4").reshape(3, 4)
+#: Filling this many bytes twenty times keeps a GPU busy for some milliseconds.
+BALLAST = 1 << 30
+
+
+class CuPy:
+    def __init__(self):
+        self.cupy = cupy = pytest.importorskip("cupy")
+        self.array = self.from_interface = cupy.asarray
+        self.from_dlpack, self.numpy = cupy.from_dlpack, cupy.asnumpy
+        self.finish = self.close = cupy.cuda.Device().synchronize
+        self.ballast = cupy.empty(BALLAST, "u1")
+
+    def own_stream(self):
+        self.finish()
+        return self.cupy.cuda.Stream(non_blocking=True)
+
+    def fill_late(self, array, value):
+        for _ in range(20):
+            self.ballast.fill(1)
+        array.fill(value)
+
+    def address(self, array):
+        return array.data.ptr
+
+    def interface_only(self, array):
+        class Holder:
+            __cuda_array_interface__ = property(lambda _: array.__cuda_array_interface__)
+
+        return Holder()
+
+
+class Torch(CuPy):
+    def __init__(self):
+        self.torch = torch = pytest.importorskip("torch")
+        self.array = self.from_interface = lambda values: torch.as_tensor(values, device="cuda")
+        self.from_dlpack, self.numpy = torch.from_dlpack, lambda tensor: tensor.cpu().numpy()
+        self.finish = self.close = torch.cuda.synchronize
+        self.ballast = torch.empty(BALLAST, dtype=torch.uint8, device="cuda")
+
+    def own_stream(self):
+        self.finish()
+        return self.torch.cuda.stream(self.torch.cuda.Stream())
+
+    def fill_late(self, array, value):
+        for _ in range(20):
+            self.ballast.fill_(1)
+        array.fill_(value)
+
+    def address(self, array):
+        return array.data_ptr()
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("simulated", marks=pytest.mark.cupy),
+        pytest.param(CuPy, marks=pytest.mark.cuda),
+        pytest.param(Torch, marks=pytest.mark.cuda),
+    ]
+)
+def library(request):
+    if request.param == "simulated":
+        machine = request.getfixturevalue("machine")
+        from support.cuda_sim.library import Library
+
+        found = Library(machine)
+    else:
+        prepare(request, "cuda")
+        found = request.param()
+    yield found
+    gc.collect()
+    found.close()
+
+
+@pytest.fixture
+def gpu(library):
+    with hal.open("cuda:0") as device:
+        yield device
+
+
+@pytest.fixture(params=["the default stream", "a stream of its own"])
+def their_stream(request, library):
+    return contextlib.nullcontext if "default" in request.param else library.own_stream
+
+
+@pytest.fixture(params=["from_dlpack", "from_interface"])
+def take(request, library):
+    return getattr(library, request.param)
+
+
+@pytest.fixture(params=["DLPack", "the array interface"])
+def offer(request, library):
+    return (lambda array: array) if request.param == "DLPack" else library.interface_only
+
+
+def address_of(tensor):
+    block, start, _ = tensor._span()
+    return block.memory.address + block.offset + start
+
+
+def test_an_export_shares_memory_and_follows_queued_work(gpu, library, take):
+    tensor = gpu.put(VALUES)
+    tensor[2].fill(5, stream=gpu.stream())
+    theirs = take(tensor[1:])
+    assert library.address(theirs) == address_of(tensor) + 16
+    assert library.numpy(theirs).tolist() == [[4, 5, 6, 7], [5] * 4]
+    tensor.fill(6, stream=gpu.stream())
+    assert (library.numpy(theirs) == 6).all()
+
+
+def test_an_export_keeps_its_order(gpu, library, take):
+    assert_same(library.numpy(take(gpu.put(VALUES.T, keep_order=True))), VALUES.T)
+
+
+@pytest.mark.parametrize("count", [4, 1 << 20])
+def test_commands_come_after_the_consumers_work(gpu, library, take, their_stream, count):
+    tensor = gpu.zeros(count, "f4")
+    with their_stream():
+        theirs = take(tensor)
+        library.fill_late(theirs, 1)
+        assert (tensor.numpy() == 1).all()
+        library.fill_late(theirs, 2)
+        tensor.write(np.full(count, 3, "f4"))
+        assert (library.numpy(theirs) == 3).all()
+        library.fill_late(theirs, 4)
+        del theirs
+    assert (tensor.numpy() == 4).all()
+
+
+def test_memory_is_not_reused_under_the_consumers_work(gpu, library, take, their_stream):
+    with their_stream():
+        library.fill_late(take(gpu.zeros(1000, "f4")), 1)
+    successor = gpu.zeros(1000, "f4")
+    successor.numpy()
+    library.finish()
+    assert not successor.numpy().any()
+
+
+def test_a_full_pool_waits_for_the_consumers_work(gpu, library, take):
+    gpu.pool.limit = 12 << 20
+    library.fill_late(take(gpu.empty(8 << 20, "u1")), 1)
+    assert gpu.zeros(8 << 20, "u1")[-1].numpy() == 0
+
+
+def test_an_export_outlives_free_and_close(gpu, library, take):
+    tensor = gpu.put(VALUES)
+    theirs = take(tensor)
+    tensor.free()
+    gpu.close()
+    assert_same(library.numpy(theirs), VALUES)
+    library.fill_late(theirs, 1)  # the memory must not go before this has run
+
+
+def test_an_import_shares_memory_and_follows_the_producer(gpu, library, offer, their_stream):
+    theirs = library.array(VALUES)
+    with their_stream():
+        library.fill_late(theirs, 1)
+        tensor = gpu.from_dlpack(offer(theirs[1:]))
+        assert address_of(tensor) == library.address(theirs) + 16
+        assert_same(tensor.numpy(), np.ones((2, 4), "f4"))
+    with their_stream():
+        library.fill_late(theirs, 2)
+        tensor[0].fill(3)
+        assert library.numpy(theirs)[:, 0].tolist() == [2, 3, 2]
+
+
+def test_put_and_write_copy_on_the_device(gpu, library, offer, their_stream):
+    theirs, target = library.array(VALUES), gpu.empty((3, 4), "f4")
+    with their_stream(), hook_calls("copy") as copies:
+        library.fill_late(theirs, 1)
+        tree = gpu.put({"a": offer(theirs), "tied": offer(theirs)})
+        target.write(offer(theirs))
+        library.fill_late(theirs, 2)
+    library.finish()
+    assert (len(copies), gpu.pool.peak) == (2, 512)  # so nothing was staged
+    assert tree["a"] is tree["tied"]
+    assert (tree["a"].numpy() == 1).all()
+    assert (target.numpy() == 1).all()
+
+
+def test_an_array_with_gaps_cannot_be_shared_but_can_be_put(gpu, library):
+    theirs = library.array(VALUES)[:, ::2]
+    with pytest.raises(BufferError, match="gaps"):
+        gpu.from_dlpack(theirs)
+    assert_same(gpu.put(theirs).numpy(), VALUES[:, ::2])
+
+
+def test_a_tensor_takes_an_overlapping_part_of_its_own_export(gpu, library):
+    tensor = gpu.put(np.arange(1000, dtype="f4"))
+    tensor[1:].write(library.from_dlpack(tensor)[:-1])
+    assert tensor.numpy().tolist() == [0, *range(999)]
+
+
+def test_numpy_gets_a_copy_only_if_it_asks_for_the_host(gpu):
+    tensor = gpu.put(VALUES)
+    assert_same(np.from_dlpack(tensor, device="cpu"), VALUES)
+    with pytest.raises(BufferError, match="device"):
+        np.from_dlpack(tensor, device="cpu", copy=False)
+    with pytest.raises((BufferError, RuntimeError), match="device"):
+        np.from_dlpack(tensor)
+
+
+def test_only_memory_on_the_gpu_has_the_array_interface(gpu):
+    lacking = [gpu.empty(2, "f4", "host"), gpu.empty(2, "f4", "storage"), gpu.empty(2, "bfloat16")]
+    assert not any(hasattr(tensor, "__cuda_array_interface__") for tensor in lacking)
+    assert gpu.empty((0, 3), "f4").__cuda_array_interface__["data"] == (0, False)
+
+
+@pytest.mark.cuda
+def test_torch_exchanges_bfloat16_and_parameters(request):
+    torch = pytest.importorskip("torch")
+    with hal.open(prepare(request, "cuda")) as gpu:
+        weights = torch.nn.Linear(4, 3, device="cuda", dtype=torch.bfloat16).weight
+        assert torch.equal(torch.from_dlpack(gpu.put(weights)), weights)
