@@ -183,6 +183,15 @@ def test_a_forked_child_is_told_why_it_cannot_use_the_gpu(backend):
     python("-c", FORKED)
 
 
+def test_a_thread_that_outlives_the_main_one_opens_the_gpu(backend):
+    late = (
+        "lambda: threading.main_thread().join() or print(hal.open('cuda').zeros(1, 'u1').numpy())"
+    )
+    assert (
+        python("-c", f"import hal, threading; threading.Thread(target={late}).start()") == "[0]\n"
+    )
+
+
 def test_a_process_cannot_import_its_own_export(device):
     hooks = device._context.hooks
     memory = hooks.hal_alloc(4096, "device", True)

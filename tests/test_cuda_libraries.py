@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import time
 
 import numpy as np
 import pytest
@@ -225,3 +226,21 @@ def test_torch_exchanges_bfloat16_and_parameters(request):
     with hal.open(prepare(request, "cuda")) as gpu:
         weights = torch.nn.Linear(4, 3, device="cuda", dtype=torch.bfloat16).weight
         assert torch.equal(torch.from_dlpack(gpu.put(weights)), weights)
+
+
+def test_work_that_a_callback_queues_is_waited_for(gpu, library, take):
+    tensor, stream = gpu.zeros(4, "f4"), gpu.stream()
+    theirs = take(tensor)
+    stream.callback(lambda: (time.sleep(0.05), library.fill_late(theirs, 1)))
+    assert tensor.numpy(stream=stream).all()
+
+
+def test_put_swaps_tensors_through_their_exports(gpu, library):
+    a, b = gpu.put([np.zeros(20_000, "f4"), np.ones(20_000, "f4")])
+    gpu.put([library.from_dlpack(b), library.from_dlpack(a)], out=[a, b])
+    assert (set(a.numpy()), set(b.numpy())) == ({1}, {0})
+
+
+def test_an_array_that_cannot_be_put_at_all_says_why(gpu, library):
+    with pytest.raises(TypeError, match=r"tree\['x'\] has no DLPack.*gaps"):
+        gpu.put({"x": library.interface_only(library.array(VALUES)[:, ::2])})

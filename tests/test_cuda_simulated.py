@@ -11,6 +11,8 @@ from hal.testing import model
 from hal.testing.comparing import assert_same
 from hal.testing.kernels import Kernels
 from hal.testing.watching import hook_calls
+from support.cuda_sim.machine import Work
+from support.processes import wait_until
 
 pytestmark = pytest.mark.cupy
 MIB = 1 << 20
@@ -238,3 +240,44 @@ def test_events_are_reused(machine, gpu):
             tensor.fill(value)
             assert tensor.numpy()[0] == value
     assert machine.calls.count("eventCreateWithFlags") < 5 < 100 <= len(records)
+
+
+def queue_on_the_default_stream(machine, action):
+    machine.submit(machine.legacy[0], Work(action))
+
+
+@pytest.mark.parametrize("how", ["fill", "write"])
+def test_a_pinned_export_is_not_overwritten_under_another_librarys_upload(machine, gpu, how):
+    tensor, uploaded = gpu.zeros(4, "u1", "host"), []
+    array = np.from_dlpack(tensor)
+    queue_on_the_default_stream(machine, lambda: uploaded.append(array.sum()))
+    getattr(tensor, how)(1 if how == "fill" else np.ones(4, "u1"))
+    machine.finish()
+    assert uploaded == [0]
+
+
+def test_a_wait_for_another_library_that_fails_is_tried_again(machine, gpu):
+    tensor = gpu.zeros(1000, "u1")
+    capsule = tensor.__dlpack__()
+    machine.fail_next("eventRecord", 900, times=1000)
+    del capsule, tensor
+    assert gpu.pool.in_use
+    machine.stop_failing()
+    wait_until(lambda: not gpu.pool.in_use)
+
+
+def test_a_steady_loop_of_large_uploads_pins_no_more_memory(machine, gpu):
+    arrays = [np.zeros(48 * MIB, "u1") for _ in range(3)]
+    for turn in range(4):
+        if turn == 2:
+            machine.calls.clear()
+        gpu.put(arrays)
+    assert "hostAlloc" not in machine.calls
+
+
+def test_many_small_regions_take_few_calls(machine, gpu):
+    arrays = [np.full(1000 + index % 3, index, "u2") for index in range(300)]
+    tensors = gpu.allocate([hal.TensorSpec.of(array) for array in arrays])
+    gpu.put(arrays, out=tensors)
+    assert (machine.calls.count("memcpyAsync"), machine.calls.count("launchKernel")) == (0, 3)
+    assert_same(gpu.get(tensors), arrays)

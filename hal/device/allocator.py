@@ -50,7 +50,7 @@ class Allocator:
         self.cache_limit = 128 << 20
         #: The gaps of each kind of memory, in order: (size, chunk's serial, offset, chunk).
         self._gaps: dict[Kind, list[tuple[int, int, int, Chunk]]] = {k: [] for k in get_args(Kind)}
-        #: The chunks that are wholly free, oldest first.
+        #: The chunks that are wholly free.
         self._idle: dict[Chunk, None] = {}
         self._idle_bytes = 0
 
@@ -117,8 +117,11 @@ class Allocator:
                 self.shrink(self.cache_limit)
 
     def shrink(self, keep: int) -> None:
-        """Give idle chunks back to the backend, oldest first, until at most `keep` bytes idle."""
-        for chunk in list(self._idle):
+        """Give idle chunks back to the backend until at most `keep` bytes idle.
+
+        The largest go first. The small ones that every transfer stages through are slow to pin.
+        """
+        for chunk in sorted(self._idle, key=lambda chunk: -chunk.nbytes):
             if self._idle_bytes <= keep:
                 return
             self._remove_gap(chunk, 0, chunk.nbytes)

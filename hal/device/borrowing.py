@@ -1,6 +1,8 @@
 """Taking another library's memory as a tensor."""
 
+import contextlib
 import math
+import sys
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
@@ -54,7 +56,9 @@ def borrower(device: "Device", timeline: Timeline) -> Callable[[Any], Tensor | N
             array, *rest = _ask(device, source.detach() if is_torch(source) else source)
             if (key := array[:4]) not in seen:
                 seen[key] = _wrap(device, array, *rest)
-        except _REFUSALS:
+        except _REFUSALS as error:
+            if isinstance(error, BufferError) and not hasattr(type(source), "__dlpack__"):
+                raise TypeError(f"has no DLPack, and cannot be used in place. {error}") from None
             return None
         return seen[key] if seen[key]._is_plain() else None
 
@@ -98,21 +102,31 @@ def _ask_dlpack(source: Any, here: tuple[int, int], name: str) -> tuple[Describe
     options = {} if here == CPU else {"stream": DEFAULT_STREAM}
 
     def export() -> Any:
-        try:
-            return source.__dlpack__(**options, max_version=(1, 1))
-        except TypeError:  # a library from before DLPack 1
-            return source.__dlpack__(**options)
+        with _on_its_device(source):
+            try:
+                return source.__dlpack__(**options, max_version=(1, 1))
+            except TypeError:  # a library from before DLPack 1
+                return source.__dlpack__(**options)
 
     def stream() -> int:
         # Exporting has the library make that stream wait for whichever is now its current one.
         try:
             export()
-        except Exception:  # the array has changed since, or its device is not the current one
+        except Exception:  # the array has changed since, or been closed
             return ANY_STREAM
         return DEFAULT_STREAM
 
     capsule = export()
     return dlpack.describe(capsule), capsule, stream
+
+
+def _on_its_device(source: Any) -> Any:
+    """torch and CuPy export by the current device's stream, whichever device the array is on."""
+    device = getattr(source, "device", None)
+    if is_torch(source) and not source.is_cpu:
+        return sys.modules["torch"].get_device_module(device).device(device)
+    is_cupy = type(device).__module__.startswith("cupy")
+    return device if is_cupy else contextlib.nullcontext()
 
 
 def _wrap(device: "Device", array: Described, keeper: object, stream: Callable[[], int]) -> Tensor:

@@ -51,17 +51,28 @@ def submit(context: Context, timeline: Timeline, command: Command) -> None:
                 context.note_loss(error)
                 raise
     if not is_simple:
-        shares = shares_of((*reads, *writes))
-        for share in shares:
-            context.wait_outside(share)
+        is_shared = wait_for_others(context, timeline, reads, writes)
         in_order(context, timeline, Entry(lambda: issue(timeline, *command[:4]), reads, writes))
-        if shares:
+        if is_shared:
             finish(context, timeline)  # the other library will not wait for it
         if context.shares.lapsed:
             context.tidy()
     timeline.burden += COMMAND_BYTES
     if timeline.burden >= _ROUND_BYTES:
         pace(context, timeline, 0)
+
+
+def wait_for_others(
+    context: Context, timeline: Timeline, reads: Sequence[Span], writes: Sequence[Span]
+) -> bool:
+    """Wait for the work of any library that can see these bytes, and say whether one can."""
+    shares = shares_of((*reads, *writes))
+    if context.backlog.lanes and any(share.stream for share in shares):
+        # The callbacks that come first may queue some more.
+        context.backlog.with_turn(timeline, Entry(lambda: None, reads, writes))
+    for share in shares:
+        context.wait_outside(share)
+    return bool(shares)
 
 
 def shares_of(spans: Sequence[Span | None]) -> list[Share]:
@@ -224,7 +235,11 @@ def copy(context: Context, timeline: Timeline, source: Span, target: Span) -> No
     """Copy between spans of one size, which may overlap."""
     (block, start, stop), (to_block, to, _) = source, target
     nbytes = stop - start
-    if abs(start - to) < nbytes if block is to_block else block.shares and _alias(source, target):
+    if (
+        abs(start - to) < nbytes
+        if block is to_block
+        else block.shares and may_alias(source, target)
+    ):
         spare = context.allocate(nbytes, "storage"), 0, nbytes
         copy(context, timeline, source, spare)
         copy(context, timeline, spare, target)
@@ -234,12 +249,13 @@ def copy(context: Context, timeline: Timeline, source: Span, target: Span) -> No
     submit(context, timeline, ((source,), (target,), "hal_copy", arguments, None))
 
 
-def _alias(source: Span, target: Span) -> bool:
+def may_alias(one: Span, other: Span) -> bool:
     """Two blocks overlap if one has come back from another library, or both are borrowed."""
     first, second = (
-        (block.memory.address or 0) + block.offset + start for block, start, _ in (source, target)
+        (block.memory.address or 0) + block.offset + start for block, start, _ in (one, other)
     )
-    return bool(target[0].shares) and abs(first - second) < source[2] - source[1]
+    is_shared = bool(one[0].shares and other[0].shares)
+    return is_shared and first - second < other[2] - other[1] and second - first < one[2] - one[1]
 
 
 def fill(context: Context, timeline: Timeline, target: Span, item: bytes) -> None:

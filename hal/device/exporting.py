@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from hal.device import dlpack
-from hal.device.commands import shares_of
+from hal.device.commands import wait_for_others
 from hal.device.context import Context, Span
 from hal.device.dlpack import ANY_STREAM, CPU, DEFAULT_STREAM, Described
 from hal.device.shares import Share
@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 class _Export:
     """While it lives, so does its block, even past `close`."""
 
-    def __init__(self, context: Context, span: Span, stream: int | None) -> None:
+    def __init__(self, context: Context, span: Span, stream: int) -> None:
         block, start, stop = span
-        has_streams = stream is not None and "hal_outside" in context.hooks.present
+        has_streams = "hal_outside" in context.hooks.present
         self._context = context
-        self._share = Share(start, stop, (lambda: stream or 0) if has_streams else None, block)
+        self._share = Share(start, stop, (lambda: stream) if has_streams else None, block)
         context.shares.add(block, self._share)
 
     def __del__(self) -> None:
@@ -74,7 +74,7 @@ def capsule(
             raise BufferError(f"{tensor!r} is exported as CPU memory, which has no stream.")
         if copy or not tensor.nbytes:
             return dlpack.capsule_of(tensor.numpy(), max_version)
-        stream = None
+        stream = DEFAULT_STREAM  # pinned memory may be read by a copy that is still queued
     else:
         if not (stream is None or (isinstance(stream, int) and stream >= ANY_STREAM)):
             raise ValueError(f"stream must be None, -1, or a stream's number, not {stream!r}.")
@@ -107,18 +107,17 @@ def array_interface(tensor: "Tensor") -> dict[str, Any]:
     }
 
 
-def _share(tensor: "Tensor", stream: int | None) -> tuple[Described, _Export | None]:
+def _share(tensor: "Tensor", stream: int) -> tuple[Described, _Export | None]:
     """Wait for all that is queued on the tensor, so that the consumer may use any stream."""
     context, (span, timeline) = tensor._claim.context, tensor._for_host("read", None)
     array = Described(0, tensor.dtype, tensor.shape, tensor._strides())
     if span is None:
         return array, None
-    block, earlier = span[0], shares_of([span])
+    block = span[0]
+    wait_for_others(context, timeline, (), (span,))
     with context.lock:
         context.check_open()
         export = _Export(context, span, stream)
-    for share in earlier:
-        context.wait_outside(share)
     # The other library may write, so readers are waited for as well as writers.
     with_turn(context, timeline, span, True, lambda users: None)
     read_in_place(context, timeline, span, None)

@@ -54,6 +54,8 @@ class Lifetime:
         self.lock: Any = threading.RLock()
         self.backlog = Backlog(self.lock)
         self.allocator = Allocator(hooks)
+        if not (hooks.owner.is_host or info.software):  # a GPU may stall to take memory back
+            self.allocator.cache_limit = max(self.allocator.cache_limit, info.memory // 16)
         self.shares = Shares(hooks)
         #: The stream that each waiting thread is on. The device outlasts `close` until they end.
         self._waits: dict[object, Timeline | None] = {}

@@ -1,12 +1,11 @@
 """The memory that other libraries can see, and so use behind the tracker's back."""
 
-import contextlib
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from hal.errors import HalError
+from hal.errors import DeviceLostError, HalError
 from hal.plugin import HookSpecs
 
 
@@ -50,10 +49,16 @@ class Shares:
         """Under the lock, end the lapsed shares whose work is over."""
         for share in list(self.lapsed):
             assert share.stream is not None
-            with contextlib.suppress(HalError):  # a lost device runs nothing more
+            try:
                 if share.event is None:
                     share.event = self._hooks.hal_outside(share.stream())
                 if not self._hooks.hal_sync(share.event, timeout):
+                    continue
+            except DeviceLostError:
+                pass  # it runs nothing more
+            except HalError:
+                share.event = None
+                if not timeout:  # only closing cannot try again later
                     continue
             self.lapsed.remove(share)
             self._end(share)

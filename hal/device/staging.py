@@ -9,7 +9,16 @@ import numpy as np
 
 from hal.device import registered
 from hal.device.backlog import Entry, position
-from hal.device.commands import BRIEF_BYTES, COMMAND_BYTES, checkpoint, copy, issue, pace, staged
+from hal.device.commands import (
+    BRIEF_BYTES,
+    COMMAND_BYTES,
+    checkpoint,
+    copy,
+    issue,
+    pace,
+    staged,
+    wait_for_others,
+)
 from hal.device.context import Context, Span
 from hal.device.timeline import Marks, Timeline
 from hal.device.tray import TRAY_BYTES, Tray
@@ -82,6 +91,8 @@ def check_not_captured(timeline: Timeline) -> None:
 def read_in_place(context: Context, timeline: Timeline, span: Span, consume: Access | None) -> None:
     """Wait for the bytes' writers, raise the failure of any, and let `consume` read them."""
     block, start, stop = span
+    if block.shares and consume is not None:
+        wait_for_others(context, timeline, (span,), ())
 
     def read(writers: Marks) -> None:
         if timeline.failure is not None:
@@ -137,6 +148,8 @@ def _write_in_place(context: Context, timeline: Timeline, span: Span, produce: A
     if block.view is None:
         return False
     backlog = context.backlog
+    if block.shares:
+        wait_for_others(context, timeline, (), (span,))
     with context.lock:
         if context.refusal is not None:
             context.check_open()

@@ -152,11 +152,11 @@ class Flat:
         return kind, keys, "".join(nodes) if only_leaves else tuple(nodes)
 
     def _unusual_leaf(self, item: Any) -> Node:
-        if self._borrow is not None and (tensor := self._borrow(item)) is not None:
-            return self._walk(tensor, 0)
         if self._copies is None:
             self._copies = {}
         try:
+            if self._borrow is not None and (tensor := self._borrow(item)) is not None:
+                return self._walk(tensor, 0)
             if isinstance(item, np.generic):
                 encode_dtype(item.dtype)
                 # A structured scalar is a view of its array.

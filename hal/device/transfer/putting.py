@@ -7,6 +7,7 @@ import numpy as np
 
 from hal.device.borrowing import borrower
 from hal.device.checks import device_dtype
+from hal.device.commands import may_alias
 from hal.device.spec import TensorSpec
 from hal.device.staging import check_not_captured, upload_with
 from hal.device.stream import Stream
@@ -41,12 +42,8 @@ def put(device: "Device", tree: Any, out: Any, keep_order: bool, stream: Stream 
         if flat.has_tensors:
             pairs = [_rearranged(*pair, stream) for pair in pairs]
         check_targets(flat, targets, sources, pairs)
-        if flat.has_tensors and len(pairs) > 1:
-            # A source that is also a target must be read before it is written.
-            claims = {tensor._claim for tensor in targets.arrays}
-            for index, (tensor, leaf) in enumerate(pairs):
-                if leaf is not tensor and getattr(leaf, "_claim", None) in claims:
-                    pairs[index] = tensor, put(device, leaf, None, False, stream)
+        if len(pairs) > 1 and (flat.has_tensors or context.shares.live):
+            _detach_sources(device, stream, pairs)
         _write(device, timeline, stream, pairs)
         return out
 
@@ -61,6 +58,28 @@ def put(device: "Device", tree: Any, out: Any, keep_order: bool, stream: Stream 
             _write(device, timeline, stream, [(made[index], leaves[index]) for index in specs])
     tensors = list(map(made.__getitem__, range(len(leaves))))
     return Outline(flat.node, flat.ties).build(tensors, flat.values)
+
+
+def _detach_sources(
+    device: "Device", stream: Stream | None, pairs: list[tuple[Tensor, Any]]
+) -> None:
+    """A source that is also a target must be read before it is written."""
+    claims = {tensor._claim for tensor, _ in pairs}
+    shared = [span for tensor, _ in pairs if (span := tensor._span()) and span[0].shares]
+    views = [
+        block.view[block.offset :][start:stop]
+        for block, start, stop in shared
+        if block.view is not None
+    ]
+    for index, (tensor, leaf) in enumerate(pairs):
+        if not isinstance(leaf, Tensor):
+            if any(np.may_share_memory(leaf, view) for view in views):
+                pairs[index] = tensor, leaf.copy()
+        elif leaf is not tensor and (
+            leaf._claim in claims
+            or ((own := leaf._span()) and any(may_alias(own, span) for span in shared))
+        ):
+            pairs[index] = tensor, put(device, leaf, None, False, stream)
 
 
 def _rearranged(tensor: Tensor, leaf: Any, stream: Stream | None) -> tuple[Tensor, Any]:

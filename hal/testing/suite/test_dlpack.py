@@ -82,3 +82,11 @@ def test_an_import_keeps_the_order_of_its_axes(device):
     tensor = device.from_dlpack(device.put(expected, keep_order=True))
     assert tensor.spec.order == (1, 2, 0)
     assert_same(tensor.numpy(), expected)
+
+
+@pytest.mark.dlpack
+def test_put_swaps_tensors_through_their_exports(device):
+    a, b = device.zeros(4, "u1", "host"), device.empty(4, "u1", "host")
+    b.fill(1)
+    device.put([from_dlpack(b), from_dlpack(a)], out=[a, b])
+    assert (set(a.numpy()), set(b.numpy())) == ({1}, {0})

@@ -7,7 +7,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
 from cupy.cuda import driver, nvrtc, runtime
@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 # Flags of cudaHostRegister, which CuPy does not name.
 _REGISTER_PORTABLE, _REGISTER_MAPPED, _REGISTER_READ_ONLY = 0x01, 0x02, 0x08
 #: Waiting for a whole GPU is an error while one of its streams is being captured.
-_capturing = threading.RLock()
+_capturing: dict[int, Any] = {}
 _started_in: int | None = None
 
 
@@ -32,10 +32,31 @@ class Properties(NamedTuple):
     max_grid: tuple[int, int, int]
 
 
+#: Kept, since asking again fails once any GPU has.
+_listed: list[Properties] = []
+
+
+def in_background(function: Callable[[], _T]) -> Future[_T]:
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    future = Future[_T]()
+    try:
+        threading.Thread(target=run, name="hal-cuda", daemon=True).start()
+    except RuntimeError:  # as the interpreter exits
+        run()
+    return future
+
+
 def list_gpus() -> list[Properties]:
-    global _started_in
+    global _started_in, _listed
     if _started_in not in (None, os.getpid()):
         raise BackendUnavailableError(errors.FORKED)
+    if _listed:
+        return _listed
     if runtime.is_hip:
         raise BackendUnavailableError(f"This CuPy is built for ROCm. {errors.INSTALL}")
     try:
@@ -44,7 +65,7 @@ def list_gpus() -> list[Properties]:
         found = [runtime.getDeviceProperties(index) for index in range(runtime.getDeviceCount())]
     except runtime.CUDARuntimeError as error:
         raise errors.cannot_start(error.status, str(error)) from None
-    return [
+    _listed = [
         Properties(
             each["name"].decode(errors="replace"),
             each["totalGlobalMem"],
@@ -53,6 +74,7 @@ def list_gpus() -> list[Properties]:
         )
         for each in found
     ]
+    return _listed
 
 
 class Gpu:
@@ -63,9 +85,9 @@ class Gpu:
 
     def __init__(self, index: int) -> None:
         self.index = index
+        self._capturing = _capturing.setdefault(index, threading.RLock())
         # On a thread of its own, since the runtime remembers which device each thread has set.
-        with ThreadPoolExecutor(1) as thread:
-            self._context: int = thread.submit(self._primary_context).result()
+        self._context = in_background(self._primary_context).result()
 
     def _primary_context(self) -> int:
         try:
@@ -170,9 +192,12 @@ class Gpu:
             self._call("ask about an event", runtime.check_status, status)
         return not status
 
-    def synchronize(self) -> None:
-        """Wait for every stream of every library. Nothing can interrupt it."""
-        with _capturing:
+    def synchronize(self) -> Future[None]:
+        """Wait for every stream of every library. That blocks signals, so a thread does it."""
+        return in_background(self._synchronize)
+
+    def _synchronize(self) -> None:
+        with self._capturing:
             self._call("wait for other libraries", runtime.deviceSynchronize)
 
     # Kernels and graphs
@@ -200,7 +225,7 @@ class Gpu:
 
     def capture(self, stream: int, record: Callable[[], None]) -> int:
         """Return an executable graph of what `record` queues on `stream`."""
-        with _capturing:
+        with self._capturing:
             # Relaxed, so that this thread and others may go on allocating and loading kernels.
             self._call(
                 "capture", runtime.streamBeginCapture, stream, runtime.streamCaptureModeRelaxed

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import array
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -31,6 +33,8 @@ _DLPACK_CUDA = 2
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 #: The built-in kernels loop, so this many threads do for any size.
 _MOST_THREADS = 1 << 20
+#: CuPy has no batched copy, so a kernel does this many small regions sooner than a loop would.
+_MANY_REGIONS, _SMALL_BYTES, _REGIONS_A_LAUNCH = 8, 64 << 10, 128
 
 
 class Handle(NamedTuple):
@@ -123,12 +127,18 @@ class CudaBackend(Backend):
         self, stream: Handle, source: Allocation, target: Allocation, regions: Sequence[Region]
     ) -> None:
         gpu, peer = self._gpu, source.gpu.index
-        if source.view is not None and target.view is not None:
-            # The runtime would block until the stream had drained, and then copy on the host.
-            for start, to, nbytes in regions:
-                values = source.address + start, 0, target.address + to, 0, nbytes
-                self._run_builtin("hal_copy", stream, nbytes // 16 + 1, values)
-        elif source.view is None and target.view is None and peer != gpu.index:
+        on_host = (source.view is not None) + (target.view is not None)
+        is_local = source.view is not None or peer == gpu.index
+        are_many = len(regions) >= _MANY_REGIONS and max(r[2] for r in regions) <= _SMALL_BYTES
+        # From host to host, the runtime would block until the stream had drained.
+        if on_host == 2 or (are_many and is_local):
+            for first in range(0, len(regions), _REGIONS_A_LAUNCH):
+                batch = regions[first : first + _REGIONS_A_LAUNCH]
+                table = array.array("Q", itertools.chain.from_iterable(batch)).tobytes()
+                values = source.address, 0, target.address, 0, table
+                threads = max(region[2] for region in batch) // 16 + 1
+                self._run_builtin("hal_copy", stream, threads, len(batch), values)
+        elif not (on_host or is_local):
             if peer not in self._peers:
                 gpu.enable_peer(peer)
                 self._peers.add(peer)
@@ -148,7 +158,7 @@ class CudaBackend(Backend):
         if word == (byte := word & 0xFF) * 0x01010101:
             self._gpu.set_bytes(address, byte, nbytes, stream.value)
         else:
-            self._run_builtin("hal_fill", stream, nbytes // 4, (address, 0, nbytes // 4, word))
+            self._run_builtin("hal_fill", stream, nbytes // 4, 1, (address, 0, nbytes // 4, word))
 
     @hookimpl
     def hal_barrier(self, stream: Handle) -> None:
@@ -179,7 +189,7 @@ class CudaBackend(Backend):
     def hal_kernel(self, program: Program) -> Kernel:
         if not isinstance(program.code, str):
             raise TypeError(f"cuda must be source text, not {type(program.code).__name__}.")
-        return self._build(program.code, program.entry)
+        return self._build(program.code, program.entry, is_builtin=False)
 
     @hookimpl
     def hal_launch(
@@ -208,18 +218,23 @@ class CudaBackend(Backend):
     def hal_replay(self, stream: Handle, recording: Handle) -> None:
         self._gpu.replay(recording.value, stream.value)
 
-    def _build(self, source: str, entry: str | None) -> Kernel:
+    def _build(self, source: str, entry: str | None, is_builtin: bool) -> Kernel:
         from plughal_cuda.compiler import compile_kernel, only_kernel
         from plughal_cuda.kernels import Kernel
 
         entry = entry or only_kernel(source)
         return Kernel(
-            self._gpu, compile_kernel(source, entry, self._properties.architecture), entry
+            self._gpu,
+            compile_kernel(source, entry, self._properties.architecture),
+            entry,
+            is_builtin,
         )
 
-    def _run_builtin(self, name: str, stream: Handle, threads: int, values: Sequence[int]) -> None:
+    def _run_builtin(
+        self, name: str, stream: Handle, threads: int, rows: int, values: Sequence[Any]
+    ) -> None:
         if name not in self._builtins:
             from plughal_cuda.compiler import packaged
 
-            self._builtins[name] = self._build(packaged("builtin.cu"), name)
-        self._builtins[name].launch(stream.value, (min(threads, _MOST_THREADS), 1, 1), values)
+            self._builtins[name] = self._build(packaged("builtin.cu"), name, is_builtin=True)
+        self._builtins[name].launch(stream.value, (min(threads, _MOST_THREADS), rows, 1), values)

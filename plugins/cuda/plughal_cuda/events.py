@@ -41,27 +41,16 @@ class Event:
 
 
 class WholeGpu:
-    """Like an event, for all the work now on a GPU. A thread does the waiting."""
+    """Like an event, for all the work now on a GPU."""
 
     def __init__(self, gpu: "Gpu") -> None:
-        self._done, self._error = threading.Event(), list[BaseException]()
-        try:
-            threading.Thread(target=self._run, args=(gpu,), name="hal-cuda", daemon=True).start()
-        except RuntimeError:  # as the interpreter exits
-            self._run(gpu)
-
-    def _run(self, gpu: "Gpu") -> None:
-        try:
-            gpu.synchronize()
-        except BaseException as error:
-            self._error.append(error)
-        self._done.set()
+        self._future = gpu.synchronize()
 
     def wait(self, timeout: float) -> bool:
-        if not self._done.wait(min(timeout, threading.TIMEOUT_MAX)):
+        try:
+            self._future.result(min(timeout, threading.TIMEOUT_MAX))
+        except TimeoutError:
             return False
-        if self._error:
-            raise self._error[0]
         return True
 
 

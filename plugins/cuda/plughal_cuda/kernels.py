@@ -55,18 +55,19 @@ class _Parameter(NamedTuple):
 
 
 class Kernel(Reflected):
-    def __init__(self, gpu: "Gpu", compiled: Compiled, entry: str) -> None:
+    def __init__(self, gpu: "Gpu", compiled: Compiled, entry: str, is_builtin: bool) -> None:
+        """A built-in kernel may take a struct, as bytes."""
         parameters = list(enumerate(map(_Parameter.decode, compiled.parameters)))
         tensors = [(at, each) for at, each in parameters if each.form != _SCALAR]
         scalars = [(at, each) for at, each in parameters if each.form == _SCALAR]
         for position, scalar in scalars:
-            if scalar.typestr is None:
+            if scalar.typestr is None and not is_builtin:
                 raise ValueError(
                     f"Parameter {position} of {entry}, counting from 0, is of a type that a launch "
                     "cannot give. Use a pointer, a hal::span, a bool, an integer type other than "
                     "plain char, a float or a double."
                 )
-        formats = [_FORMATS[str(each.typestr)] for _, each in scalars]
+        formats = [_FORMATS.get(str(each.typestr), f"{each.size}s") for _, each in scalars]
         self._lay_out([at for at, _ in tensors + scalars], ["QQ"] * len(tensors) + formats)
         self._gpu, self._module = gpu, gpu.load(compiled.image)
         try:
@@ -87,7 +88,7 @@ class Kernel(Reflected):
             entry=entry,
             buffers=tuple(each.as_buffer(at) for at, each in tensors),
             scalars=struct.Struct("=" + "".join(formats)),
-            scalar_names=tuple(np.dtype(each.typestr).name for _, each in scalars),
+            scalar_names=tuple(np.dtype(each.typestr or "V").name for _, each in scalars),
             workgroup=self._block or self._block_for((_THREADS, _THREADS, 1)),
         )
 

@@ -1,6 +1,7 @@
 """Memory on the GPU, and memory of the host's that is pinned for it."""
 
 import functools
+import logging
 import threading
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -93,5 +94,6 @@ def try_to_register(gpu: "Gpu", array: Bytes) -> Allocation | None:
     """Not every system pins read-only pages, and another library may have pinned these."""
     try:
         return registered(gpu, array)
-    except (CallError, OutOfMemoryError):
+    except (CallError, OutOfMemoryError) as error:
+        logging.getLogger("hal.cuda").info("Shared memory will be staged: %s", error)
         return None

@@ -20,4 +20,5 @@ def install(setattr=setattr, seed=0):
     machine.runtime, machine.driver = Runtime(machine), Driver(machine)
     setattr(api, "runtime", machine.runtime)
     setattr(api, "driver", machine.driver)
+    setattr(api, "_listed", [])
     return machine

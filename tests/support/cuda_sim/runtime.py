@@ -84,6 +84,8 @@ class Runtime(StandIn):
         if machine.driver_version // 1000 < machine.build_version // 1000:
             raise StatusError(_INSUFFICIENT_DRIVER)
         machine.start()
+        for status in machine.poisoned.values():  # any call may return an earlier launch's error
+            raise StatusError(status)
         if not machine.gpu_count:
             raise StatusError(_NO_DEVICE)
         return machine.gpu_count

@@ -17,10 +17,11 @@ def hal_fill(launch, target, count, word):
     target[count - 1] = target[:count] = word
 
 
-@twin("const u1*, u1*, u8")
-def hal_copy(launch, source, target, nbytes):
-    target[nbytes - 1] = source[nbytes - 1]
-    target[:nbytes] = source[:nbytes]
+@twin("const u1*, u1*, V3072")
+def hal_copy(launch, source, target, regions):
+    for start, to, nbytes in np.frombuffer(regions, "i8").reshape(-1, 3)[: launch.threads[1]]:
+        target[to + nbytes - 1] = source[start + nbytes - 1]
+        target[to : to + nbytes] = source[start : start + nbytes]
 
 
 # The suite's
