@@ -13,6 +13,10 @@ _GROUPS = {
     "echo": "calls",
     "idle": "calls",
     "death": "calls",
+    "onnx_models": "services",
+    "references": "services",
+    "many_clients": "services",
+    "isolated_uploads": "services",
     "vulkan_launches": "devices",
     "vulkan_allocation": "devices",
     "vulkan_transfers": "devices",
@@ -22,7 +26,16 @@ _GROUPS = {
     "operator_call": "trees",
     "cuda_uploads": "cuda",
 }
-_PACKAGES = ("numpy", "torch", "safetensors", "tensordict", "iceoryx2", "vulkan", "wgpu")
+_PACKAGES = (
+    "numpy",
+    "torch",
+    "safetensors",
+    "tensordict",
+    "iceoryx2",
+    "onnxruntime",
+    "vulkan",
+    "wgpu",
+)
 
 
 def main() -> None:

@@ -6,6 +6,8 @@ import operator
 import threading
 from typing import Any
 
+MAX_NAME_BYTES = 200
+
 
 def check_timeout(name: str, seconds: object) -> float:
     """Return `seconds` as a float, with infinity for no limit."""
@@ -27,6 +29,15 @@ def check_count(name: str, count: Any) -> int:
     if number < 0:
         raise ValueError(f"{name} must be 0 or more, not {number}.")
     return number
+
+
+def check_name(noun: str, name: object) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"A {noun}'s name must be a str, not {type(name).__name__}.")
+    if not name or not name.isprintable():
+        raise ValueError(f"A {noun}'s name must be printable text, and {name[:80]!r} is not.")
+    if (size := len(name.encode())) > MAX_NAME_BYTES:
+        raise ValueError(f"A {noun}'s name may take {MAX_NAME_BYTES} bytes of UTF-8, not {size}.")
 
 
 def check_public(method: str) -> None:

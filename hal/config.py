@@ -1,4 +1,4 @@
-"""Which backend the user asked for: by argument, environment or config file."""
+"""Which backend the user asked for, and how: by argument, environment or config file."""
 
 import difflib
 import os
@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 
 from hal.errors import ConfigError
 
-_KEYS = ("backend",)
+_KEYS = ("backend", "isolated")
+_SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
+    ("0", "false", "no", "off"), False
+)
 _CHOICE = re.compile(r"([a-z0-9_.-]+)(?:\s*:\s*([0-9]{1,9}))?")
 
 
@@ -34,6 +37,23 @@ def backend_choice(argument: str | None) -> Choice | None:
     return _parse(text, origin, ConfigError) if text.strip() else None
 
 
+def isolation_choice(argument: bool | None) -> bool:
+    if argument is not None:
+        if not isinstance(argument, bool):
+            raise TypeError(f"isolated must be True, False or None, not {argument!r}.")
+        return argument
+    if text := os.environ.get("HAL_ISOLATED", "").strip():
+        if text.lower() not in _SWITCHES:
+            raise ConfigError(f"HAL_ISOLATED must be 1 or 0, not {text!r}.")
+        return _SWITCHES[text.lower()]
+    settings, origin = _nearest_settings(only_about=b"isol")
+    if not isinstance(value := settings.get("isolated", False), bool):
+        raise ConfigError(
+            f"isolated in {origin} must be true or false, with no quotes, not {value!r}."
+        )
+    return value
+
+
 def _parse(text: str, origin: str, error: type[Exception]) -> Choice:
     match = _CHOICE.fullmatch(text.strip().lower())
     if match is None:
@@ -44,18 +64,25 @@ def _parse(text: str, origin: str, error: type[Exception]) -> Choice:
     return Choice(match[1], None if match[2] is None else int(match[2]), origin)
 
 
-def _nearest_settings() -> tuple[dict[str, Any], str]:
+def _nearest_settings(only_about: bytes = b"") -> tuple[dict[str, Any], str]:
+    """A broken file is passed over if it does not have `only_about` in it."""
     try:
         start = Path.cwd()
     except FileNotFoundError:
         return {}, ""
     for folder in (start, *start.parents):
-        path = folder / "hal.toml"
-        if os.path.isfile(path):
-            return _checked(_load(path), str(path))
-        path = folder / "pyproject.toml"
-        if os.path.isfile(path) and (table := _tool_table(path)) is not None:
-            return _checked(table, f"[tool.hal] of {path}")
+        try:
+            path = folder / "hal.toml"
+            if os.path.isfile(path):
+                return _checked(_load(path), str(path))
+            path = folder / "pyproject.toml"
+            if os.path.isfile(path) and (table := _tool_table(path)) is not None:
+                return _checked(table, f"[tool.hal] of {path}")
+        except ConfigError:
+            text = path.read_bytes() if os.access(path, os.R_OK) else b""
+            if only_about in text.replace(b"\0", b"").lower():
+                raise
+            break
     return {}, ""
 
 

@@ -61,8 +61,6 @@ def test_what_cannot_be_carried_is_named(shared_worker):
         shared_worker.call("arguments", 1, mask=[set()])
     with pytest.raises(TypeError, match=r"result\['bad'\] is a builtins\.object"):
         shared_worker.call("evaluate", "{'bad': object()}")
-    with hal.open("shm") as device, pytest.raises(TypeError, match=r"\[0\] is a hal\.Tensor"):
-        shared_worker.call("echo", device.zeros(3, "f4"))
     with pytest.raises(TypeError, match="cannot be pickled"):
         pickle.dumps(shared_worker)
 

@@ -71,6 +71,11 @@ def test_the_real_weights_example_runs_on_a_named_file(python, tmp_path):
     )
 
 
+def test_the_graph_example_runs(python, tmp_path):
+    printed = run(python, ROOT / "examples/graph_sampler.py", cwd=tmp_path, quiet=True)
+    assert "30 batches from 3 samplers match" in printed
+
+
 def test_the_code_in_the_docs_runs(python, tmp_path):
     programs = list(map(code_of, [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]))
     assert programs[0]

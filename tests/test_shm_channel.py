@@ -13,7 +13,7 @@ shm = ShmBackend()
 
 @pytest.fixture
 def ends():
-    listener, address = shm.hal_listen()
+    listener, address = shm.hal_listen(None)
     near = shm.hal_connect(address)
     far = shm.hal_accept(listener, os.getpid(), 10)
     yield near, far
@@ -26,9 +26,9 @@ def test_messages_arrive_whole_and_in_order_and_then_the_hanging_up(ends):
     messages = [bytes([size]) * size for size in (0, 1, 250, *range(2, 15))]
     assert shm.hal_recv(far, 0) is None
     for message in messages:
-        shm.hal_send(near, message, None)
+        shm.hal_send(near, message, ())
     shm.hal_hang_up(near)
-    assert [shm.hal_recv(far, 0) for _ in messages] == [(message, None) for message in messages]
+    assert [shm.hal_recv(far, 0) for _ in messages] == [(message, ()) for message in messages]
     for _ in range(2):
         with pytest.raises(hal.ClosedError):
             shm.hal_recv(far, 10)
@@ -38,8 +38,9 @@ def test_exported_memory_is_shared_and_outlives_its_exporter(ends):
     near, far = ends
     memory = shm.hal_alloc(5000, "host", True)
     token, descriptor = shm.hal_export(memory)
-    shm.hal_send(near, token, descriptor)
-    imported = shm.hal_import(Export(*shm.hal_recv(far, 10)))
+    shm.hal_send(near, token, [descriptor])
+    token, (descriptor,) = shm.hal_recv(far, 10)
+    imported = shm.hal_import(Export(token, descriptor))
     memory.view[:] = 7
     shm.hal_free(memory)
     assert imported.view.tolist() == [7] * 5000
@@ -55,7 +56,7 @@ def test_memory_that_could_shrink_is_not_imported(tmp_path):
 
 
 def test_only_the_expected_process_is_accepted():
-    listener, address = shm.hal_listen()
+    listener, address = shm.hal_listen(None)
     stranger = shm.hal_connect(address)
     assert shm.hal_accept(listener, os.getppid(), 10) is None
     with pytest.raises(hal.ClosedError):
@@ -63,7 +64,7 @@ def test_only_the_expected_process_is_accepted():
 
 
 def test_another_users_listener_is_not_connected_to(monkeypatch):
-    _listener, address = shm.hal_listen()
+    _listener, address = shm.hal_listen(None)
     other = os.geteuid() + 1
     monkeypatch.setattr(os, "geteuid", lambda: other)
     with pytest.raises(hal.NotFoundError, match="of this user"):

@@ -20,7 +20,17 @@ _serials = itertools.count()
 class Chunk:
     """One allocation of the backend's."""
 
-    __slots__ = ("borrowed", "gap_from", "gap_until", "kind", "memory", "nbytes", "serial")
+    __slots__ = (
+        "borrowed",
+        "gap_from",
+        "gap_until",
+        "is_alias",
+        "is_pooled",
+        "kind",
+        "memory",
+        "nbytes",
+        "serial",
+    )
 
     def __init__(self, memory: Memory, kind: Kind, nbytes: int) -> None:
         self.memory = memory
@@ -28,6 +38,8 @@ class Chunk:
         self.nbytes = nbytes
         #: If it is someone else's memory, and no part of the pool: what keeps that alive.
         self.borrowed: object = None
+        #: Is its memory another chunk's? Is it kept for reuse?
+        self.is_alias, self.is_pooled = False, True
         self.serial = next(_serials)
         #: Each gap's size, by where it starts and by where it stops.
         self.gap_from: dict[int, int] = {}
@@ -72,7 +84,7 @@ class Allocator:
             return self._cut(chunk, offset, size, room)
         return None
 
-    def grow(self, size: int, kind: Kind, exact: bool) -> Piece:
+    def grow(self, size: int, kind: Kind, exact: bool, exportable: bool = False) -> Piece:
         """Return a piece of a new chunk, which has room for more unless `exact`."""
         shared = self._chunk_size(kind)
         nbytes = size if exact or size > shared // 2 else shared
@@ -81,23 +93,24 @@ class Allocator:
                 f"{size:,} bytes do not fit under the pool's limit of {self.limit:,}. "
                 "Free some tensors, or raise `device.pool.limit`."
             )
-        chunk = Chunk(self._hooks.hal_alloc(nbytes, kind, False), kind, nbytes)
+        chunk = Chunk(self._hooks.hal_alloc(nbytes, kind, exportable), kind, nbytes)
+        chunk.is_pooled = not exportable
         self.chunks.add(chunk)
         self._held[kind] += nbytes
         return self._cut(chunk, 0, size, nbytes)
 
-    def adopt(self, memory: Memory, keeper: object) -> Piece:
+    def adopt(self, memory: Memory, keeper: object, is_alias: bool = False) -> Piece:
         chunk = Chunk(memory, "host", 0)
-        chunk.borrowed = keeper
+        chunk.borrowed, chunk.is_alias, chunk.is_pooled = keeper, is_alias, False
         self.chunks.add(chunk)
         return chunk, 0, 0
 
     def give(self, piece: Piece) -> None:
         chunk, offset, size = piece
-        if chunk.borrowed is not None:
+        self.in_use -= size
+        if not chunk.is_pooled:
             self.release(chunk)
             return
-        self.in_use -= size
         if after := chunk.gap_from.get(offset + size):
             self._remove_gap(chunk, offset + size, after)
             size += after
@@ -132,7 +145,8 @@ class Allocator:
     def release(self, chunk: Chunk) -> None:
         self.chunks.remove(chunk)
         self._held[chunk.kind] -= chunk.nbytes
-        self._hooks.hal_free(chunk.memory)
+        if not chunk.is_alias:
+            self._hooks.hal_free(chunk.memory)
         chunk.borrowed = None
 
     def _chunk_size(self, kind: Kind) -> int:

@@ -158,10 +158,24 @@ class Backlog:
 
     def with_turn(self, key: Hashable, entry: Entry) -> None:
         """Wait for earlier entries, then run this one's action, holding back all that conflicts."""
-        turn, number = Lane(threading.get_ident()), position.number
+        turn = Lane(threading.get_ident())
+        assert entry.action is not None
+        try:
+            self.take_turn(turn, key, entry)
+            entry.action()
+        finally:
+            self.lanes.pop(turn, None)  # first, since Ctrl-C can come as a function is entered
+            self.end_turn(turn)
+
+    def take_turn(self, turn: Lane, key: Hashable, entry: Entry) -> None:
+        """Wait for earlier entries, and hold back all that conflicts until `end_turn`."""
+        number = position.number
         turn.entries.append(entry)
         if number == math.inf:  # so as not to wait for what other threads add meanwhile
             with self._lock:
+                if not self.lanes:
+                    self.lanes[turn] = turn
+                    return
                 latest, entry.conflicts = next_number(), _conflicts(entry)
 
         def attempt() -> Lane | None:
@@ -173,14 +187,12 @@ class Backlog:
                 self.lanes[turn] = turn
             return lane
 
-        assert entry.action is not None
-        try:
-            self.wait(attempt)
-            entry.action()
-        finally:
-            self.lanes.pop(turn, None)
-            with self._lock:
-                turn.wake()
+        self.wait(attempt)
+
+    def end_turn(self, turn: Lane) -> None:
+        self.lanes.pop(turn, None)
+        with self._lock:
+            turn.wake()
 
     def is_users_turn(self) -> bool:
         return any(lane.user == threading.get_ident() for lane in list(self.lanes.values()))

@@ -42,7 +42,8 @@ class Block(History):
             context = self._context
         except AttributeError:  # Ctrl-C came while it was being made
             return
-        context.retire(self.piece, self.conflicts(0, self.nbytes, True), self.piece[2])
+        chunk, _, size = self.piece
+        context.retire(self.piece, self.conflicts(0, self.nbytes, True), size * chunk.is_pooled)
 
 
 #: Bytes of a block: the block, a start and a stop.
@@ -63,6 +64,8 @@ class Context(Lifetime):
         #: For shared memory that transfers have read: its block once it is registered, None if the
         #: backend declined, and until then the bytes that have been staged from it.
         self.registered = weakref.WeakKeyDictionary[Mapping, Block | int | None]()
+        #: Idle blocks that other processes can import, for tensors to travel in.
+        self.arenas: list[Block] = []
         super().__init__(hooks, info)
 
     def allocate(self, nbytes: int, kind: Kind) -> Block:
@@ -81,16 +84,31 @@ class Context(Lifetime):
             with contextlib.suppress(OutOfMemoryError):
                 piece = allocator.take(size, kind) or allocator.grow(size, kind, exact=False)
                 return Block(self, piece, nbytes)
-        is_last_try = False
+        return self._allocate_at_any_cost(nbytes, kind, False)
+
+    def allocate_exportable(self, nbytes: int, kind: Kind) -> Block:
+        """Return a block that is a whole allocation."""
+        with self.lock, contextlib.suppress(OutOfMemoryError):
+            self.check_open()
+            piece = self.allocator.grow(nbytes + -nbytes % GRAIN, kind, True, exportable=True)
+            return Block(self, piece, nbytes)
+        return self._allocate_at_any_cost(nbytes, kind, True)
+
+    def _allocate_at_any_cost(self, nbytes: int, kind: Kind, exportable: bool) -> Block:
+        size, allocator, is_last_try = nbytes + -nbytes % GRAIN, self.allocator, False
         while True:
             with self.lock:
                 self.check_open()
                 self.put_tray_away()
+                self.arenas.clear()
                 self.reap()
-                if not (piece := allocator.take(size, kind)):
+                self.reap()  # the allocations under those arenas
+                if not (piece := None if exportable else allocator.take(size, kind)):
                     allocator.shrink(0)
                 try:
-                    return Block(self, piece or allocator.grow(size, kind, exact=True), nbytes)
+                    return Block(
+                        self, piece or allocator.grow(size, kind, True, exportable), nbytes
+                    )
                 except OutOfMemoryError as error:
                     awaited = self._holding_memory()
                     if is_last_try and not (awaited or self.shares.lapsed):
@@ -135,6 +153,8 @@ class Context(Lifetime):
         """The fast path for loops: the oldest freed piece, if it is the same and is idle."""
         piece, uses = self._dropped[0]
         if type(piece) is not tuple or piece[2] != size or piece[0].kind != kind or uses is None:
+            return None
+        if not piece[0].is_pooled:
             return None
         for timeline, command in uses.items():
             if command > timeline.finished:

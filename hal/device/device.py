@@ -1,5 +1,6 @@
 """The device."""
 
+import os
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Self
@@ -29,6 +30,15 @@ class Device:
     @property
     def info(self) -> DeviceInfo:
         return self._context.info
+
+    @property
+    def isolated(self) -> bool:
+        return self._context.hooks.owner.pid is not None
+
+    @property
+    def pid(self) -> int:
+        """The id of the process that has the driver."""
+        return self._context.hooks.owner.pid or os.getpid()
 
     @property
     def pool(self) -> Pool:
@@ -132,7 +142,7 @@ class Device:
         self.close()
 
     def __repr__(self) -> str:
-        state = ", closed" if self._context.closed else ""
+        state = ", isolated" * self.isolated + ", closed" * self._context.closed
         return f"<hal.Device {self.info.id} ({self.info.name}){state}>"
 
     def _borrowed_source(self, array: Any, stream: Stream | None) -> Tensor | None:

@@ -36,6 +36,8 @@ def device_of(tensor: "Tensor") -> tuple[int, int]:
     span, device = tensor._span(), tensor._claim.context.limits.dlpack_device
     if tensor.sizes is not None:
         raise BufferError(f"DLPack cannot describe the bounded {tensor!r}. Use its .padded.")
+    if tensor.device.isolated:
+        raise BufferError(f"DLPack cannot describe {tensor!r}, which is isolated. Use .numpy().")
     if tensor.kind != "storage":
         if span is None:
             return CPU if tensor.kind == "host" else device or CPU

@@ -48,6 +48,7 @@ class Lifetime:
         self.hooks = hooks
         self.info = info
         self.closed = False
+        self.can_vanish = "hal_check" in hooks.present
         #: The error that every use raises, once the device is closed or lost.
         self.refusal: tuple[type[HalError], str] | None = None
         self._stage = "unopened"
@@ -70,6 +71,7 @@ class Lifetime:
         self._stage = "open"
         _contexts.add(self)
         self._default = self.new_timeline()
+        self._exchange: Timeline | None = None
 
     def check_open(self) -> None:
         if self.refusal is not None:
@@ -99,6 +101,23 @@ class Lifetime:
                     self._timelines[failed] = None
                     self.retire(failed)
         return self._default
+
+    def exchange_timeline(self) -> Timeline:
+        """Under the lock: the stream of the copies that calls need. No callback holds it up."""
+        if (failed := self._exchange) is None or failed.is_doomed:
+            self._exchange = self.new_timeline()
+            if failed is not None:
+                self.retire(failed)
+        assert self._exchange is not None
+        return self._exchange
+
+    def confirm(self) -> None:
+        """Make sure that a device in another process is still there, as a wait must."""
+        try:
+            self.hooks.hal_check()
+        except DeviceLostError as error:
+            self.note_loss(error)
+            raise
 
     def wait(
         self,
@@ -277,6 +296,10 @@ class Lifetime:
         try:
             for handle in list(self._handles):
                 self._drop(handle)
+            for chunk in self.allocator.chunks - exported:
+                if chunk.is_alias:  # first, since it may be all that keeps another
+                    self.allocator.release(chunk)
+            exported |= self.shares.kept
             for chunk in self.allocator.chunks - exported:
                 self.allocator.release(chunk)
         finally:

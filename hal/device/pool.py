@@ -58,6 +58,8 @@ class Pool:
         """Give every wholly unused allocation back to the device, and unpin shared memory."""
         with self._context.lock:
             self._context.registered.clear()
+            self._context.arenas.clear()
+            self._current()  # which frees those, and so drops the allocations under them
             self._current().shrink(0)
 
     def __repr__(self) -> str:

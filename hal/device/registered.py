@@ -33,7 +33,7 @@ def find(context: Context, array: Array) -> tuple[Span, bool] | None:
     mapping = _suitable(context, array)
     if mapping is None or (block := _block_for(context, mapping, array.nbytes)) is None:
         return None
-    start = array.ctypes.data - mapping.data.ctypes.data
+    start = array.ctypes.data - mapping.address
     return (block, start, start + array.nbytes), mapping.is_constant
 
 

@@ -1,9 +1,10 @@
 """Listing devices, and choosing one to open."""
 
 import logging
+import weakref
 from collections.abc import Iterator
 
-from hal.config import Choice, backend_choice
+from hal.config import Choice
 from hal.device.device import Device
 from hal.errors import BackendUnavailableError
 from hal.plugin import Backend, DeviceInfo
@@ -11,6 +12,9 @@ from hal.plugin.discovery import find_backend, host_reference, installed, load_b
 from hal.plugin.dispatch import Hooks
 
 _log = logging.getLogger("hal")
+#: By id, the latest first.
+_opened: dict[str, list[weakref.ref[Device]]] = {}
+_kept_open: dict[str, Device] = {}
 
 
 def devices() -> list[DeviceInfo]:
@@ -18,25 +22,43 @@ def devices() -> list[DeviceInfo]:
     return [info for _, infos in _usable_backends() for info in infos]
 
 
-def open(backend: str | None = None) -> Device:
-    """Open a device, such as "name" or "name:1".
-
-    The argument wins, then `HAL_BACKEND`, then `backend` in the nearest `hal.toml` or
-    `[tool.hal]`, then the best real device, and else the host. A backend that was named and cannot
-    run raises BackendUnavailableError: there is no falling back.
-    """
-    choice = backend_choice(backend)
+def choose(choice: Choice | None) -> tuple[Hooks, DeviceInfo]:
     if choice is not None:
-        return _open_named(choice)
+        return _choose_named(choice)
     for hooks, infos in _usable_backends():
         for info in infos:
             if not info.software:
-                return Device(hooks, info)
+                return hooks, info
     hooks, infos = _probe(load_backend(host_reference()))  # raises the reason why it was left out
-    return Device(hooks, infos[0])
+    return hooks, infos[0]
 
 
-def _open_named(choice: Choice) -> Device:
+def open_chosen(hooks: Hooks, info: DeviceInfo) -> Device:
+    device = Device(hooks, info)
+    others = [each for each in _opened.get(info.id, ()) if _is_usable(each())]
+    _opened[info.id] = [weakref.ref(device), *others]
+    return device
+
+
+def device_for(name: str) -> Device:
+    """Where a tensor from another process goes: the last device of that id to be opened here.
+
+    If there is none, one is opened, and stays open.
+    """
+    for reference in _opened.get(name, ()):
+        if (device := reference()) is not None and device._context.refusal is None:
+            return device
+    backend, _, index = name.rpartition(":")
+    choice = Choice(backend, int(index), "a tensor from another process")
+    device = _kept_open[name] = open_chosen(*choose(choice))
+    return device
+
+
+def _is_usable(device: Device | None) -> bool:
+    return device is not None and device._context.refusal is None
+
+
+def _choose_named(choice: Choice) -> tuple[Hooks, DeviceInfo]:
     asked = f"Backend {choice.backend!r}, set by {choice.origin},"
     backend = find_backend(choice.backend, choice.origin)
     try:
@@ -45,7 +67,7 @@ def _open_named(choice: Choice) -> Device:
         raise BackendUnavailableError(f"{asked} cannot run: {error}") from error
     for info in sorted(infos, key=lambda info: info.software):
         if choice.device_index in (None, info.index):
-            return Device(hooks, info)
+            return hooks, info
     if not infos:
         raise BackendUnavailableError(
             f"{asked} finds no device. Check its driver, or pick another."

@@ -30,6 +30,8 @@ class Shares:
         self.live: set[Share] = set()
         #: The exports that have been dropped, and that queued work may still use.
         self.lapsed: deque[Share] = deque()
+        #: The chunks that other processes may have open, which outlast `close` too.
+        self.kept: set[Any] = set()
 
     def add(self, block: Any, share: Share) -> None:
         """Under the lock."""

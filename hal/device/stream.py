@@ -64,6 +64,8 @@ class Event:
             timeline.check(timeline.queued if self._point is None else 0)
         point = self._point
         assert point is not None
+        if context.can_vanish and point[0] <= timeline.finished:
+            context.confirm()
         if not context.wait(
             self._timeline, point[0], deadline, None if point[1] is None else point
         ):
@@ -148,6 +150,8 @@ class Stream:
                 "A callback cannot synchronize its own stream, which is waiting for it. "
                 "The work before it has finished already."
             )
+        if context.can_vanish and timeline.queued == timeline.finished:
+            context.confirm()
         if not finish(context, timeline, seconds):
             raise _timed_out(context, seconds)
 

@@ -28,7 +28,17 @@ _RELAY_BYTES = 16 << 20
 class Claim:
     """A tensor's hold on a block, which its slices share. An empty tensor has no block."""
 
-    __slots__ = ("__weakref__", "block", "context", "device", "freed", "kind", "linked")
+    __slots__ = (
+        "__weakref__",
+        "block",
+        "context",
+        "device",
+        "freed",
+        "kind",
+        "lent",
+        "linked",
+        "loans",
+    )
 
     def __init__(self, device: "Device", kind: Kind, block: Block | None) -> None:
         self.device = device
@@ -38,6 +48,16 @@ class Claim:
         self.freed = False
         #: For an index table: the tables that it leads to, and the tensors.
         self.linked: tuple[list[Span], list[Span]] | None = None
+        #: How often it has been lent; and if it is borrowed, the bytes to give back.
+        self.loans = 0
+        self.lent: Span | None = None
+
+    def held_block(self) -> Block | None:
+        """Its block, even while another thread is moving it to exportable memory."""
+        if (block := self.block) is None and not self.freed:
+            with self.context.lock:
+                return self.block
+        return block
 
     def free(self) -> None:
         self.freed = True
@@ -125,6 +145,8 @@ class Tensor(DeviceArray):
             target = np.asarray(out)
         if span is not None:
             download(self._claim.context, timeline, span, target)
+        if self._claim.context.can_vanish:
+            self._claim.context.confirm()
         return out
 
     def copy_from(self, tensor: "Tensor", *, stream: "Stream | None" = None) -> None:
@@ -286,7 +308,7 @@ class Tensor(DeviceArray):
 
     def _kept(self, kind: Kind | None = None) -> "Tensor":
         """The same memory, out of the reach of this tensor's `free`."""
-        block = self._claim.block
+        block = self._claim.held_block()
         self._check_live()
         return self._held(Claim(self.device, kind or self.kind, block))
 
@@ -313,7 +335,7 @@ class Tensor(DeviceArray):
 
     def _span(self) -> Span | None:
         """Its bytes, or None if it has none. Holding them keeps them from being freed."""
-        block = self._claim.block  # once, since `free` takes no lock
+        block = self._claim.block or self._claim.held_block()  # once, since `free` takes no lock
         if block is None or not self._nbytes:
             self._check_live()
             return None
@@ -336,7 +358,9 @@ class Tensor(DeviceArray):
     def _check_live(self, subject: str = "The tensor") -> None:
         self._claim.context.check_open()
         if self._claim.freed:
-            raise ClosedError(f"{subject}, {self._dtype} {self._shape}, has been freed.")
+            raise ClosedError(
+                f"{subject}, {self._dtype} {self._shape}, has been freed, or was only lent."
+            )
 
     def _is_readable(self) -> bool:
         return not self.freed and self.kind != "storage"

@@ -1,13 +1,15 @@
 """One call, from its request to its outcome."""
 
 import functools
+import math
+from collections.abc import Container
 from queue import SimpleQueue
 from typing import Any
 
 from hal._checks import check_public
 from hal._futures import Completer, Pending
 from hal.ipc.exceptions import rebuild_exception
-from hal.ipc.link import CALL, ERROR, MAX_NAME_BYTES, PING, RESULT, Received
+from hal.ipc.link import CALL, CALL_ON, ERROR, MAX_NAME_BYTES, PING, RESULT, Received
 from hal.ipc.message import Message
 from hal.ipc.slots import OutSlot
 
@@ -22,6 +24,8 @@ class Call:
     mailbox: SimpleQueue[Received] | None = None
     #: Nobody waits for the outcome.
     abandoned = False
+    #: For a named server's client, when the call is overdue.
+    deadline = math.inf
 
     def __init__(self, kind: int, name: bytes, message: Message) -> None:
         self.kind = kind
@@ -36,23 +40,43 @@ class Call:
         """Rule out cancelling, and say whether that came in time."""
         return self.future is None or self.future.begin()
 
+    def take_back(self, is_returned: bool) -> None:
+        """End the loan of its tensors. Takes their devices' locks."""
+        if self.message.references is not None:
+            self.message.references.take_back(is_returned)
+
     def settle(self, outcome: Received, completer: Completer) -> None:
         self.slot = None
+        self.take_back(is_returned=False)  # unless a reply has done so
+        self.deliver(outcome, completer)
+
+    def deliver(self, outcome: Received, completer: Completer) -> None:
         if self.mailbox is not None:
             self.mailbox.put(outcome)
         elif self.future is not None and self.future.begin():
+            future, self.future = self.future, None  # a late reply must not complete it again
             failed = outcome[0] != RESULT
-            completer.complete(self.future, failed, failure_of(outcome) if failed else outcome[3])
+            completer.complete(future, failed, failure_of(outcome) if failed else outcome[3])
 
     def __str__(self) -> str:
-        return f"the call to {self.name.decode()!r}" if self.kind == CALL else "a call"
+        return f"the call to {self.name.decode()!r}" if self.kind in (CALL, CALL_ON) else "a call"
 
 
-def method_call(method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+def method_call(
+    method: str,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    handle: object,
+    known: Container[int],
+) -> Call:
     if not isinstance(method, str):
         raise TypeError(f"The first argument must be the method's name, not {method!r}.")
+    if handle is not None:
+        args = handle, *args
     tree = dict([*enumerate(args), *kwargs.items()]) if kwargs else args
-    return Call(CALL, _encode_name(method), Message(tree, "arguments"))
+    return Call(
+        CALL if handle is None else CALL_ON, _encode_name(method), Message(tree, "arguments", known)
+    )
 
 
 def ping() -> Call:

@@ -6,9 +6,12 @@ A call that is alone reads its own reply, so that the usual case involves no oth
 
 import contextlib
 import functools
+import itertools
+import math
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from concurrent.futures import CancelledError
 from queue import SimpleQueue
 from threading import get_ident
 from time import monotonic
@@ -17,7 +20,8 @@ from typing import Any
 from hal._futures import Pending
 from hal.errors import ClosedError, HalError
 from hal.ipc.calls import Call, failure_of, method_call, ping
-from hal.ipc.link import RESULT, Link, Received, failed
+from hal.ipc.link import PING, RESULT, Link, Received, failed
+from hal.ipc.remote import RemoteObject
 
 #: The most calls in flight, each with a slot each way. The rest wait here, in private memory.
 _WINDOW = 8
@@ -28,8 +32,13 @@ Outcomes = list[tuple[Call, Received]]
 
 
 class Client:
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, is_shared: bool) -> None:
+        """`is_shared` is for a named server, whose other clients' calls are not seen from here."""
         self.timeout = timeout
+        self._is_shared = is_shared
+        #: A reference to the public object, which handles keep alive.
+        self.owner: Callable[[], object] = lambda: None
+        self._known: Container[int] = ()
         #: Never taken twice by one thread, but it knows its owner.
         self._lock: Any = threading.RLock()
         #: Tells the supervisor to look again. Safe to use in a finalizer, unlike a lock.
@@ -40,18 +49,26 @@ class Client:
         #: The call whose own thread is reading the link, and that thread.
         self._reader: Call | None = None
         self._reading_thread = 0
+        #: A reply to another call, which that thread read in place of its own.
+        self._stray: Received | None = None
         #: When the worker became free to start the oldest call in flight.
         self._since = 0.0
         #: Makes the error for new calls, once none are taken.
         self.refusal: Callable[[], HalError] | None = None
+        #: What ended the link, if a caller's own read came upon it.
+        self.fault: HalError | None = None
 
     # For callers
 
-    def call(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = method_call(method, args, kwargs)
+    def call(
+        self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], handle: object = None
+    ) -> Any:
+        call = method_call(method, args, kwargs, handle, self._known)
         if self.is_reentered():
             raise _reentered()
         try:
+            if (references := call.message.references) is not None or self._is_shared:
+                self._prepare(call)
             with self._lock:
                 link = self._link
                 if link is None or self._sent or self._queued or self.refusal is not None:
@@ -66,9 +83,11 @@ class Client:
             if link is not None:
                 try:
                     reply = link.receive(self.timeout)
-                except ClosedError:
-                    pass  # the supervisor will find the same
+                except HalError as error:
+                    self.fault = error  # for the supervisor, which will not read it again
                 with self._lock:
+                    if reply is not None and reply[1] != call.number:
+                        self._stray, reply = reply, None
                     if reply is None:
                         call.mailbox = SimpleQueue()
                     else:
@@ -81,6 +100,8 @@ class Client:
             if reply is None:
                 assert call.mailbox is not None
                 reply = call.mailbox.get()
+            elif references is not None:
+                references.take_back(is_returned=True)
         except BaseException:
             self._abandon(call)
             raise
@@ -91,12 +112,26 @@ class Client:
         finally:
             del reply  # or the traceback would hold its own exception, and so the arguments
 
-    def submit(self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Pending:
-        call = method_call(method, args, kwargs)
+    def submit(
+        self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], handle: object = None
+    ) -> Pending:
+        call = method_call(method, args, kwargs, handle, self._known)
+        call.future = future = Pending()
+        self._start(call)
+        return future
+
+    def post(self, method: str, *args: Any) -> SimpleQueue[Received]:
+        """Like `submit`, with a mailbox, for which a wait is safe from Ctrl-C."""
+        call = method_call(method, args, {}, None, self._known)
+        call.mailbox = mailbox = SimpleQueue[Received]()
+        self._start(call)
+        return mailbox
+
+    def _start(self, call: Call) -> None:
         if self._lock._is_owned():
             raise _reentered()
-        call.future = future = Pending()
         try:
+            self._prepare(call)
             with self._lock:
                 self._admit(call)
                 if call.slot is None:
@@ -106,7 +141,13 @@ class Client:
         except BaseException:
             self._abandon(call)
             raise
-        return future
+
+    def _prepare(self, call: Call) -> None:
+        if (references := call.message.references) is not None and references.tensors:
+            # A named server must not wait for the event of a client that may die.
+            references.hand_over(is_loan=True, by_event=not self._is_shared)
+        if self._is_shared:
+            call.deadline = monotonic() + self.timeout
 
     def is_reentered(self) -> bool:
         """Is this a signal handler or finalizer, with the client held by what it interrupted?"""
@@ -151,18 +192,52 @@ class Client:
                 assert self._link is not None
                 self._link.start_afresh()
                 self._reader = None
-            if self._sent.get(call.number) is call:
-                # Its request may not have gone, or its reply may have been read and lost. Replies
-                # come in order, so the answer to a ping settles that.
+            if is_out := self._sent.get(call.number) is call:
+                # Its request may not have gone, or a reply may have been read and lost. A ping is
+                # answered after all that came before it, which settles that.
                 self._queued.appendleft(ping())
             self.wake.put(None)
+        if not is_out:
+            call.take_back(is_returned=call.number != 0)
 
     # For the supervisor
 
     def connect(self, link: Link) -> None:
-        link.on_new_slot = functools.partial(self.wake.put, None)
+        link.on_new_slot = link.ledger.on_news = functools.partial(self.wake.put, None)
+        link.resolver.make_handle = lambda token, name: RemoteObject(
+            token, name, self, self.owner()
+        )
         with self._lock:
-            self._link = link
+            self._link, self._known, self.fault = link, link.ledger.known, None
+
+    def send_news(self) -> None:
+        """Have a ping carry the ledger's news, unless a call will."""
+        with self._lock:
+            if self._link and self._link.ledger.news and not self._sent and not self._queued:
+                self._queued.append(ping())
+
+    def take_stray(self) -> Received | None:
+        with self._lock:
+            reply, self._stray = self._stray, None
+        return reply
+
+    def expire(self) -> tuple[list[Call], float]:
+        """Abandon the overdue calls. Return those, and the time until the next is."""
+        overdue, now, left = [], monotonic(), math.inf
+        with self._lock:
+            for call in itertools.chain(self._sent.values(), self._queued):
+                if not call.abandoned:
+                    if call.deadline > now:
+                        left = call.deadline - now
+                        break
+                    call.abandoned = True
+                    overdue.append(call)
+            unsent = [call for call in overdue if call.slot is None]
+            for call in unsent:
+                self._queued.remove(call)
+        for call in unsent:
+            call.take_back(is_returned=False)
+        return overdue, left
 
     def shed_slots(self, unless_since: float) -> None:
         """Give back both sides' slots, if no call has been made since that time."""
@@ -191,6 +266,9 @@ class Client:
                 try:
                     if call.begin():
                         self._send(self._link, call)
+                    else:
+                        call.future = None
+                        unsent.append((call, failed(CancelledError())))  # to end its loan
                 except Exception as error:
                     self._sent.pop(call.number, None)
                     unsent.append((call, failed(error)))
@@ -211,15 +289,19 @@ class Client:
         number = reply[1]
         with self._lock:
             self._since = monotonic()
-            # Any earlier ones were abandoned, and their replies lost or never to come.
-            done = [self._sent.pop(sent) for sent in list(self._sent) if sent <= number]
-        return [(call, reply) for call in done if call.number == number]
+            if (call := self._sent.pop(number, None)) is None:
+                return []
+            # Before a ping, any others were never sent, or their replies were lost.
+            lost = [self._sent.pop(n) for n in list(self._sent) if call.kind == PING and n < number]
+        for each in (call, *lost):
+            each.take_back(is_returned=True)
+        return [(call, reply), *((each, failed(_lost(each))) for each in lost)]
 
     def disconnect(self, link: Link) -> tuple[Outcomes, list[Call]]:
         """Give up a dead worker's link. Return what it had answered, and the rest in flight."""
         with self._lock:
-            self._link = None
-        outcomes: Outcomes = []
+            self._link, self._known = None, ()
+        outcomes = self.answered(stray) if (stray := self.take_stray()) else []
         with contextlib.suppress(HalError):
             while (reply := link.receive(0)) is not None:
                 outcomes += self.answered(reply)
@@ -234,6 +316,9 @@ class Client:
                 call.number, call.slot = 0, None
                 if not call.abandoned:
                     self._queued.appendleft(call)
+        for call in calls:
+            if call.abandoned:
+                call.take_back(is_returned=False)
 
     def take_queued(self) -> list[Call]:
         with self._lock:
@@ -255,3 +340,7 @@ def _reentered() -> RuntimeError:
         "A signal handler or finalizer cannot call a worker in the middle of its own thread's "
         "call. Set a flag there, and make the call afterwards."
     )
+
+
+def _lost(call: Call) -> HalError:
+    return HalError(f"The reply to {call} was lost when the thread that read it was interrupted.")

@@ -5,11 +5,13 @@ import contextlib
 import traceback
 from typing import Any
 
-from hal.errors import RemoteError
+import hal.errors as errors
+from hal.errors import HalError, RemoteError
 from hal.ipc.message import Message
 
 
-def describe_exception(error: BaseException) -> dict[str, Any]:
+def describe_exception(error: BaseException, is_own: bool = False) -> dict[str, Any]:
+    """`is_own` means that it came from carrying the call, and not from the method."""
     cls = type(error)
     # Not KeyboardInterrupt and its like, which would pass for the caller's own.
     builtin = getattr(builtins, cls.__name__, None) is cls and isinstance(error, Exception)
@@ -23,6 +25,7 @@ def describe_exception(error: BaseException) -> dict[str, Any]:
         "traceback": "".join(traceback.format_exception(error)),
         "args": None,
         "members": None,
+        "own": is_own,
     }
     if builtin and isinstance(error, ExceptionGroup):
         report["args"] = (error.message,)
@@ -40,9 +43,9 @@ def _full_name(cls: type) -> str:
 
 def _plain(argument: Any) -> Any:
     """The argument itself if it is a tree, and else its text."""
-    with contextlib.suppress(TypeError, ValueError):
-        Message({"args": (argument,)}, "error")
-        return argument
+    with contextlib.suppress(TypeError, ValueError, HalError):
+        if Message({"args": (argument,)}, "error").references is None:
+            return argument
     try:
         return str(argument)
     except Exception:
@@ -57,7 +60,17 @@ def rebuild_exception(report: dict[str, Any]) -> Exception:
     error.remote_traceback = report["traceback"]
     error.add_note(f"\nRaised in the worker:\n{report['traceback'].rstrip()}")
     rebuilt: Exception = error
-    return rebuilt
+    return as_own(rebuilt) if report["own"] else rebuilt
+
+
+def as_own(error: Exception) -> Exception:
+    """Turn a RemoteError that stands for one of plughal's errors into that error."""
+    module, _, name = getattr(error, "remote_type", "").rpartition(".")
+    if module != errors.__name__ or name not in errors.__all__:
+        return error
+    own: Exception = getattr(errors, name)(str(error).partition(": ")[2])
+    own.__notes__ = list(error.__notes__)
+    return own
 
 
 def _as_builtin(report: dict[str, Any]) -> Exception | None:

@@ -4,24 +4,33 @@ A signal repeats its sender's whole state (what it has read, leases and owns) in
 changes. So one that is lost, to Ctrl-C at the wrong moment, is made good by the next.
 """
 
+import functools
 import struct
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from hal.errors import CorruptDataError, HalError
+from hal.errors import ClosedError, CorruptDataError, HalError
+from hal.ipc.ledger import Ledger
 from hal.ipc.message import Message
+from hal.ipc.resolver import Resolver
+from hal.ipc.slot_pool import PoolShare
 from hal.ipc.slots import Inbox, Outbox, OutSlot
 from hal.plugin import Export, HookSpecs
 
-#: Requests, then replies. FAILED is a message that could not be written or read. It has no slot,
-#: and an exception stands in the place of its tree.
-START, CALL, PING, RESULT, ERROR, FAILED = range(6)
+#: Requests, then replies. CALL_ON is a call of its first argument's method. FAILED is a message
+#: that could not be written or read. It has no slot, and an exception stands in for its tree.
+START, CALL, CALL_ON, PING, RESULT, ERROR, FAILED, GOODBYE = range(8)
+#: Why a named server says goodbye.
+STOPPED, FULL = range(2)
 #: What is left of a backend's 250 bytes, after a signal and an export's token.
 MAX_NAME_BYTES = 118
 
-#: Kind, slot, token size, epoch, call number, stamp, values size, sequence, seen, leased, live.
-#: The slot's export token, if it is new, and the method's name follow.
-_SIGNAL = struct.Struct("<BBBx8Q")
+#: Flags, kind, slot, token size, epoch, call number, stamp, values size, sequence, seen, leased,
+#: live. The slot's export token, if it is new, and the method's name follow.
+_SIGNAL = struct.Struct("<4B8Q")
+#: The flags: does the message have references, and is the first descriptor its slot's? The other
+#: bits are the protocol's version, since a server and its client may be of different releases.
+_REFERENCES, _SLOT_DESCRIPTOR, _VERSION = 1, 2, 1 << 2
 _SIGNAL_BYTES = _SIGNAL.size
 
 #: Kind, call number, method name, tree.
@@ -35,12 +44,26 @@ def failed(error: BaseException) -> Received:
 class Link:
     """One thread may write and send while another receives."""
 
-    def __init__(self, hooks: HookSpecs, channel: object, peer: str) -> None:
+    def __init__(
+        self,
+        hooks: HookSpecs,
+        channel: object,
+        peer: str,
+        is_server: bool,
+        allow_pickle: bool = True,
+        share: PoolShare | None = None,
+    ) -> None:
         self._hooks = hooks
         self._channel = channel
         self._peer = peer
-        self._outbox = Outbox(hooks)
-        self._inbox = Inbox(hooks, f"A message from {peer}")
+        self._outbox = Outbox(hooks, share)
+        self._inbox = Inbox(hooks, f"A message from {peer}", allow_pickle)
+        objects: dict[int, object] | None = {} if is_server else None
+        self.ledger = Ledger(objects)
+        self.resolver = Resolver(self.ledger, objects)
+        #: Once a named server has said it: why, and the most clients that it takes.
+        self.goodbye: tuple[int, int] | None = None
+        self._is_closed = False
         #: The last message sent, and the last one read.
         self._sequence = 0
         self._seen = 0
@@ -59,88 +82,121 @@ class Link:
     def write(self, message: Message) -> OutSlot:
         epoch, seen, leased = self._report
         if epoch != self._honoured_epoch:
+            if self._is_closed:
+                raise ClosedError(f"{self._peer.capitalize()} has gone.")
             self._outbox.clear()
+            self.ledger.forget_all()
             self._honoured_epoch = epoch
-        slot = self._outbox.write(message, seen, leased)
+        if message.references is None and not self.ledger.news:
+            slot = self._outbox.write(message, message.values, seen, leased)
+            slot.parcel = None
+        else:
+            parcel = self.ledger.encode(message.references)
+            try:
+                slot = self._outbox.write(message, message.values + parcel.text, seen, leased)
+            except BaseException:
+                self.ledger.note_unsent(parcel)
+                raise
+            slot.parcel = parcel
         slot.sequence = self._sequence = self._sequence + 1
         return slot
 
     def send(self, kind: int, number: int, name: bytes, message: Message, slot: OutSlot) -> None:
         """Announce what `write` has just written. Raises ClosedError if the peer has gone."""
-        token, descriptor = slot.export or (b"", None)
+        flags, token, values_size, parcel = _VERSION, b"", len(message.values), slot.parcel
+        descriptors: Any = ()
+        if parcel is not None:
+            flags, descriptors, slot.parcel = flags | _REFERENCES, parcel.descriptors, None
+            values_size += len(parcel.text)
+        if slot.export is not None:
+            token, descriptor = slot.export
+            if descriptor is not None:
+                flags, descriptors = flags | _SLOT_DESCRIPTOR, [descriptor, *descriptors]
         # Read first: what it covers has by then been entered among the leases, or the epochs.
         seen = self._seen
         signal = _SIGNAL.pack(
+            flags,
             kind,
             slot.index,
             len(token),
             self._epoch,
             number,
             slot.stamp,
-            len(message.values),
+            values_size,
             slot.sequence,
             seen,
             self._inbox.leased(),
             self._outbox.live,
         )
-        self._hooks.hal_send(self._channel, signal + token + name, descriptor)
+        self._hooks.hal_send(self._channel, signal + token + name, descriptors)
+        if parcel is not None:
+            self.ledger.note_sent(parcel, slot.sequence)
         if slot.export is not None:
             slot.export = None
             self.on_new_slot()
 
     def send_failure(self, number: int, text: str) -> None:
         """Reply with a few words, when not even an error can be written to a slot."""
+        self._send_bare(FAILED, number, 0, text.encode(errors="replace")[:MAX_NAME_BYTES])
+
+    def say_goodbye(self, reason: int, most_clients: int) -> None:
+        self._send_bare(GOODBYE, reason, most_clients, b"")
+
+    def _send_bare(self, kind: int, number: int, detail: int, words: bytes) -> None:
         state = self._sequence, self._seen, self._inbox.leased(), self._outbox.live
-        signal = _SIGNAL.pack(FAILED, 0, 0, self._epoch, number, 0, 0, *state)
-        words = text.encode(errors="replace")[:MAX_NAME_BYTES]
-        self._hooks.hal_send(self._channel, signal + words, None)
+        signal = _SIGNAL.pack(_VERSION, kind, 0, 0, self._epoch, number, detail, 0, *state)
+        self._hooks.hal_send(self._channel, signal + words, ())
 
     def receive(self, timeout: float) -> Received | None:
         """Return the next message, or None. Raises ClosedError if the peer has gone."""
         received = self._hooks.hal_recv(self._channel, timeout)
         if received is None:
             return None
-        signal, descriptor = received
+        signal, descriptors = received
         try:
-            (
-                kind,
-                index,
-                token_size,
-                epoch,
-                number,
-                stamp,
-                values_size,
-                sequence,
-                seen,
-                leased,
-                live,
-            ) = _SIGNAL.unpack_from(signal)
+            fields = _SIGNAL.unpack_from(signal)
         except struct.error:
             raise CorruptDataError(f"A signal from {self._peer} is cut short.") from None
+        flags, kind, index, token_size, epoch, number, stamp, size, sequence, seen, leased, live = (
+            fields
+        )
+        if flags & ~(_REFERENCES | _SLOT_DESCRIPTOR) != _VERSION:
+            raise CorruptDataError(
+                f"{self._peer.capitalize()} speaks another version of plughal's protocol. "
+                "Use the same release on both sides."
+            )
         self._report = epoch, seen, leased
         name = signal[_SIGNAL_BYTES + token_size :]
-        if kind == FAILED:
-            words = name.decode(errors="ignore")
-            return (
-                kind,
-                number,
-                b"",
-                HalError(f"{self._peer.capitalize()} could not reply: {words}"),
-            )
+        if kind >= FAILED:
+            return self._receive_bare(kind, number, stamp, name)
         try:
+            if self.ledger.leaving:
+                self.ledger.acknowledge(seen)
             if live != self._peer_live:
                 self._inbox.keep_only(live)
                 self._peer_live = live
-            if token_size or descriptor is not None:
-                token = signal[_SIGNAL_BYTES : _SIGNAL_BYTES + token_size]
+            if token_size or flags & _SLOT_DESCRIPTOR:
+                token, descriptor = signal[_SIGNAL_BYTES : _SIGNAL_BYTES + token_size], None
+                if flags & _SLOT_DESCRIPTOR and descriptors:
+                    descriptor, *descriptors = descriptors
                 self._inbox.adopt(index, Export(token, descriptor))
                 self.on_new_slot()
-            tree = self._inbox.read(index, stamp, sequence, values_size)
+            resolve = None
+            if flags & _REFERENCES:
+                resolve = functools.partial(self.resolver.resolve, descriptors)
+            tree = self._inbox.read(index, stamp, sequence, size, resolve)
         except Exception as error:
             self.start_afresh()
             kind, tree = FAILED, error
         self._seen = sequence
         return kind, number, name, tree
+
+    def _receive_bare(self, kind: int, number: int, detail: int, words: bytes) -> Received:
+        if kind == GOODBYE:
+            self.goodbye = number, detail
+            raise ClosedError(f"{self._peer.capitalize()} has hung up.")
+        text = words.decode(errors="ignore")
+        return FAILED, number, b"", HalError(f"{self._peer.capitalize()} could not reply: {text}")
 
     def start_afresh(self) -> None:
         """Have the peer replace its slots, since the signal that shared one may have been lost."""
@@ -154,7 +210,13 @@ class Link:
         self._outbox.clear()
         self.start_afresh()
 
+    def drop_read_slots(self) -> None:
+        self._outbox.drop_read()
+
     def close(self) -> None:
+        """The ledger is closed apart, once the peer is known to have let go."""
+        self._is_closed, self._honoured_epoch = True, -1
         self._hooks.hal_hang_up(self._channel)
         self._outbox.clear()
         self._inbox.keep_only(0)
+        self.resolver.close()

@@ -1,13 +1,15 @@
 """A tree on its way out, and the caches that make a repeated one cheap."""
 
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from typing import Any, TypeVar
 
 import numpy as np
 
+from hal.ipc.references import References, as_leaf
 from hal.tree.copying import copy_of
 from hal.tree.flatten import Flat
 from hal.tree.layout import spec_of
+from hal.tree.mappings import mapping_of, sendable
 from hal.tree.packed import Plan
 from hal.tree.values import encode_values
 
@@ -34,33 +36,36 @@ class Cache(dict[Hashable, _T]):
 _plans: Cache[Plan] = Cache()
 
 
+def _is_sendable(array: Any) -> bool:
+    return (mapping := mapping_of(array)) is not None and mapping.export is not None
+
+
 class Message:
     """A tree that is ready to be written. It refers to the tree's arrays until then."""
 
-    __slots__ = ("arrays", "plan", "values")
+    __slots__ = ("arrays", "plan", "references", "values")
 
-    def __init__(self, tree: Any, label: str) -> None:
+    def __init__(self, tree: Any, label: str, known: Container[int] = ()) -> None:
+        self.references: References | None = None
         # Most calls take one array and return one. Walking those would add a tenth to their time.
         lone = tree[0] if type(tree) is tuple and len(tree) == 1 else tree
-        if type(lone) is _ndarray:
+        if type(lone) is _ndarray and not (
+            sendable and lone.base is not None and _is_sendable(lone)
+        ):
             key = (lone.dtype, lone.shape, lone is tree)
             if (plan := _plans.get(key)) is not None:
                 self.arrays, self.plan, self.values = [lone], plan, b""
             else:
-                self._walk(tree, label)
+                self._walk(tree, label, known)
                 _plans.add(key, self.plan, 0)
         else:
-            self._walk(tree, label)
+            self._walk(tree, label, known)
 
-    def _walk(self, tree: Any, label: str) -> None:
-        flat = Flat(tree, label)
+    def _walk(self, tree: Any, label: str, known: Container[int]) -> None:
+        flat = Flat(tree, label, as_leaf)
         self.arrays = arrays = flat.arrays
-        if flat.has_tensors:
-            index = next(i for i, leaf in enumerate(arrays) if type(leaf) is not _ndarray)
-            raise TypeError(
-                f"{flat.path(index)} is a hal.Tensor, which a call cannot carry. "
-                "Pass its .numpy() instead."
-            )
+        if flat.has_tensors or (sendable and arrays):
+            self.references = References.taken_from(flat, known)
         key = (flat.node, flat.ties, flat.torch, *map(spec_of, arrays))
         plan = _plans.get(key)
         if plan is None:

@@ -16,7 +16,7 @@ import signal, sys
 signal.signal(signal.SIGINT, lambda *_: None)
 _, host, address, parent, *sys.path[:] = sys.argv
 del sys.argv[1:]
-from hal.ipc.server import main
+from hal.ipc.child import main
 main(host, address, parent)
 """
 
@@ -42,7 +42,7 @@ class Process:
 
     def __init__(self, surroundings: Surroundings) -> None:
         self._hooks = host_hooks()
-        self._listener, address = self._hooks.hal_listen()
+        self._listener, address = self._hooks.hal_listen(None)
         self._lingered = False
         flags: list[str] = getattr(subprocess, "_args_from_interpreter_flags", list)()
         arguments = [host_reference(), address, str(os.getpid()), *surroundings.path]
@@ -64,7 +64,7 @@ class Process:
         channel = self._hooks.hal_accept(self._listener, self.pid, timeout)
         if channel is not None:
             self._stop_listening()
-            return Link(self._hooks, channel, f"worker {self.pid}")
+            return Link(self._hooks, channel, f"worker {self.pid}", is_server=False)
         if self._popen.poll() is not None:
             raise self.died("while starting")
         return None

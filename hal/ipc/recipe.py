@@ -18,6 +18,12 @@ _lock = threading.Lock()
 def write_recipe(
     factory: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> Message:
+    remedy = "Open files, locks and the like in the constructor instead."
+    data = dump((factory, args, dict(kwargs)), f"{factory!r} and its arguments", remedy)
+    return Message(np.frombuffer(data, np.uint8), "recipe")
+
+
+def dump(value: object, subject: str, remedy: str) -> bytes:
     with _lock:
         # `__main__` goes by value anyway. A module that spawns as it is imported must too, or the
         # worker would import it and spawn a worker in turn.
@@ -26,18 +32,15 @@ def write_recipe(
         for module in modules:
             cloudpickle.register_pickle_by_value(module)
         try:
-            data = cloudpickle.dumps((factory, args, dict(kwargs)))
+            data: bytes = cloudpickle.dumps(value)
         except MemoryError:
             raise
         except Exception as error:
-            raise TypeError(
-                f"{factory!r} and its arguments cannot be sent to a worker: {error}. "
-                "Open files, locks and the like in the constructor instead."
-            ) from error
+            raise TypeError(f"{subject} cannot be sent to a worker: {error}. {remedy}") from error
         finally:
             for module in modules:
                 cloudpickle.unregister_pickle_by_value(module)
-    return Message(np.frombuffer(data, np.uint8), "recipe")
+    return data
 
 
 def _modules_being_run() -> Iterator[ModuleType]:

@@ -1,104 +1,294 @@
-"""The worker's side: make the object, then answer calls until the caller hangs up."""
+"""Named servers: one object, many clients."""
 
-import ctypes
+import contextlib
+import logging
 import math
-import os
-import pickle
 import signal
-import sys
-import traceback
-from typing import Any, NoReturn
+import threading
+import time
+from collections.abc import Iterator
+from queue import SimpleQueue
+from typing import Any, Self
 
-from hal.errors import ClosedError, NotFoundError
-from hal.ipc.exceptions import describe_exception
-from hal.ipc.link import CALL, ERROR, FAILED, RESULT, START, Link
-from hal.ipc.message import Message
-from hal.plugin.discovery import adopt_host, host_hooks
+from hal._checks import check_count, check_name
+from hal.errors import ClosedError, HalError, NotFoundError
+from hal.ipc.link import FULL, PING, STOPPED, Link
+from hal.ipc.session import Session
+from hal.ipc.slot_pool import SlotPool
+from hal.plugin.discovery import host_hooks
 
-_PR_SET_PDEATHSIG = 1
+_log = logging.getLogger("hal")
+#: No client of ours has more requests out than this.
+_MOST_REQUESTS = 16
+#: For a client to copy the tensors of its last reply, whose memory goes with the server.
+_COPY_GRACE_SECONDS = 2.0
+#: After a failure to accept, such as for want of descriptors.
+_ACCEPT_PAUSE_SECONDS = 0.01
+
+
+class _Visit(Session):
+    stops_on_ctrl_c = True
+
+    def __init__(self, link: Link, target: object) -> None:
+        super().__init__(link, target)
+        #: With threads: the numbers of the calls that have yet to be answered, and the pings. A
+        #: ping's answer says that all before it is over.
+        self.open_calls: set[int] = set()
+        self.pings: list[list[Any]] = []
 
 
 class Server:
-    def __init__(self, link: Link) -> None:
-        self._link = link
-        self._target: Any = None
+    """Serves an object's public methods, under a name, to any process of this user.
+
+    It has the name from the start, and answers once `run` or `start` is called.
+    """
+
+    def __init__(
+        self,
+        target: object,
+        name: str,
+        *,
+        threads: int = 1,
+        max_clients: int = 128,
+        pool_bytes: int | None = None,
+        allow_pickle: bool = False,
+    ) -> None:
+        check_name("server", name)
+        if isinstance(target, type):
+            raise TypeError(f"A server takes an object, not a class. Write {target.__name__}(...).")
+        self._threads = _at_least_one("threads", threads)
+        self._max_clients = _at_least_one("max_clients", max_clients)
+        self._hooks = hooks = host_hooks()
+        if pool_bytes is None:
+            pool_bytes = hooks.hal_devices()[0].memory // 4
+        self._pool = SlotPool(name, check_count("pool_bytes", pool_bytes), self._shed_slots)
+        self._target, self._name, self._allow_pickle = target, name, allow_pickle
+        self._visits: dict[Any, _Visit] = {}
+        self._queue: SimpleQueue[tuple[_Visit, list[Any]] | None] = SimpleQueue()
+        self._is_stopping = False
+        self._exit: BaseException | None = None
+        #: Goes to whichever comes first of `run` and `close`.
+        self._claim = threading.Lock()
+        self._finished = threading.Event()
+        self._own_threads: list[threading.Thread] = []
+        self._listener, self._address = hooks.hal_listen(name)
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def clients(self) -> int:
+        """How many are connected."""
+        return len(self._visits)
 
     def run(self) -> None:
-        # Only `_answer` raises ClosedError for the link: a method's own is sent as a reply.
+        """Answer calls on this thread, until `stop`."""
+        self._take_claim()
+        self._run()
+
+    def start(self) -> Self:
+        """Answer calls on a background thread."""
+        self._take_claim()
+        threading.Thread(target=self._run, name="hal-server", daemon=True).start()
+        return self
+
+    def stop(self) -> None:
+        """Ask it to finish the calls in flight, and end. Safe in a method or a signal handler."""
+        if not self._is_stopping:
+            self._is_stopping = True
+            with contextlib.suppress(NotFoundError):  # a connection wakes the loop
+                self._hooks.hal_hang_up(self._hooks.hal_connect(self._address))
+
+    def close(self) -> None:
+        """Stop, and wait until it has."""
+        self.stop()
+        if self._claim.acquire(blocking=False):
+            self._hooks.hal_hang_up(self._listener)
+            self._finished.set()
+        elif self._own_threads[:1] == [] or (
+            threading.current_thread() not in self._own_threads and self._own_threads[0].is_alive()
+        ):
+            self._finished.wait()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = "stopped" if self._finished.is_set() else f"{self.clients} clients"
+        return f"<hal.Server {self._name!r}, {state}>"
+
+    def _take_claim(self) -> None:
+        if not self._claim.acquire(blocking=False):
+            raise ClosedError(f"Server {self._name!r} has been run or closed. Make another.")
+
+    def _run(self) -> None:
+        self._own_threads.append(threading.current_thread())
         try:
-            while True:
-                self._answer()
-        except ClosedError:
+            for _ in range(self._threads if self._threads > 1 else 0):
+                self._own_threads.append(helper := threading.Thread(target=self._work, daemon=True))
+                helper.name = "hal-server"
+                helper.start()
+            self._loop()
+            if self._exit is None:
+                self._drain()
+        finally:
+            self._hooks.hal_hang_up(self._listener)
+            for _ in self._own_threads[1:]:
+                self._queue.put(None)
+            for channel in list(self._visits):
+                self._dismiss(channel)
+            self._finished.set()
+        if self._exit is not None:
+            raise self._exit
+
+    def _loop(self) -> None:
+        listener = self._listener
+        while not self._is_stopping:
+            # One request from each, in turn.
+            for ready in self._hooks.hal_ready(listener, math.inf):
+                if ready is listener:
+                    self._admit()
+                else:
+                    self._serve(ready)
+
+    def _admit(self) -> bool:
+        try:
+            channel = self._hooks.hal_accept(self._listener, None, 0)
+        except HalError as error:
+            _log.warning("Server %r cannot take a client: %s", self._name, error)
+            time.sleep(_ACCEPT_PAUSE_SECONDS)
+            return False
+        if channel is None:
+            return False
+        link = Link(self._hooks, channel, "a client", True, self._allow_pickle, self._pool.share())
+        self._visits[channel] = _Visit(link, self._target)
+        if len(self._visits) > self._max_clients:
+            self._dismiss(channel, FULL)
+        return True
+
+    def _serve(self, channel: object) -> bool:
+        """Take one request, and say whether there was one."""
+        if (visit := self._visits.get(channel)) is None:
+            return False
+        try:
+            if (request := visit.receive(0)) is None:
+                return False
+            if self._threads == 1:
+                visit.answer(request)
+            else:
+                self._enqueue(visit, request)
+        except Exception as error:  # whatever one client causes, the others are served
+            if not isinstance(error, ClosedError):
+                _log.warning("Server %r drops a client: %s", self._name, error)
+            self._dismiss(channel)
+        return True
+
+    def _enqueue(self, visit: _Visit, request: list[Any]) -> None:
+        with visit.lock:
+            if len(visit.open_calls) + len(visit.pings) > _MOST_REQUESTS:
+                raise HalError("It sends requests without waiting for their replies.")
+            if request[0] == PING:
+                visit.pings.append(request)
+                self._answer_pings(visit)
+            else:
+                visit.open_calls.add(request[1])
+                self._queue.put((visit, request))
+
+    def _answer_pings(self, visit: _Visit) -> None:
+        while visit.pings and visit.pings[0][1] < min(visit.open_calls, default=math.inf):
+            visit.answer(visit.pings.pop(0))
+
+    def _work(self) -> None:
+        while self._answer_next():
             pass
 
-    def _answer(self) -> None:
-        link = self._link
-        request = link.receive(math.inf)
-        if request is None:
-            return
-        kind, number, name, tree = request
+    def _answer_next(self) -> bool:
+        if (item := self._queue.get()) is None:
+            return False
+        visit, request = item
+        number = request[1]
         try:
-            if kind != CALL:
-                self._control(kind, tree)
-                result = None
-            elif type(tree) is tuple:
-                result = getattr(self._target, name.decode())(*tree)
-            else:
-                args = [tree.pop(key) for key in list(tree) if type(key) is int]
-                result = getattr(self._target, name.decode())(*args, **tree)
-                del args
-            kind, reply = RESULT, Message(result, "result")
-            del result
-            slot = link.write(reply)
-        except SystemExit as exit:
-            _exit_now(exit.code)
-        except BaseException as error:
-            try:
-                kind, reply = ERROR, Message(describe_exception(error), "error")
-                slot = link.write(reply)
-            except Exception:
-                link.send_failure(number, traceback.format_exception_only(error)[0].strip())
-                return
-        # Let go before the signal, which tells the caller what is still leased.
-        request = tree = None
-        reply.arrays = []
-        link.send(kind, number, b"", reply, slot)
+            with contextlib.suppress(Exception):  # the loop will find that the client has gone
+                try:
+                    if not visit.is_closed:
+                        visit.answer(request)
+                finally:
+                    with visit.lock:
+                        visit.open_calls.discard(number)
+                        self._answer_pings(visit)
+        except BaseException as error:  # such as from sys.exit() in a method
+            self._exit = error
+            self.stop()
+        return True
 
-    def _control(self, kind: int, tree: Any) -> None:
-        if kind == FAILED:
-            raise tree
-        if kind == START:
-            factory, args, kwargs = pickle.loads(tree)
-            self._target = factory(*args, **kwargs)
+    def _drain(self) -> None:
+        while self._admit():
+            pass
+        self._hooks.hal_hang_up(self._listener)
+        for _ in range(_MOST_REQUESTS):
+            if not any([self._serve(channel) for channel in list(self._visits)]):  # noqa: C419
+                break
+        for _ in self._own_threads[1:]:
+            self._queue.put(None)
+        for helper in self._own_threads[1:]:
+            helper.join()
+        deadline = time.monotonic() + _COPY_GRACE_SECONDS
+        for visit in self._visits.values():
+            with contextlib.suppress(HalError):
+                while visit.link.ledger.leaving and (left := deadline - time.monotonic()) > 0:
+                    visit.receive(left)
+
+    def _dismiss(self, channel: object, reason: int = STOPPED) -> None:
+        visit = self._visits.pop(channel)
+        with visit.lock, contextlib.suppress(Exception):
+            visit.link.say_goodbye(reason, self._max_clients)
+        visit.close()
+
+    def _shed_slots(self) -> None:
+        for visit in list(self._visits.values()):
+            if visit.lock.acquire(blocking=False):
+                try:
+                    visit.link.drop_read_slots()
+                finally:
+                    visit.lock.release()
 
 
-def _exit_now(code: object) -> NoReturn:
-    """A caller is waiting, and an orderly exit can take seconds or wait for threads for ever."""
+def serve(target: object, name: str, **options: Any) -> None:
+    """Serve an object's public methods under a name, until SIGINT or SIGTERM.
+
+    Calls in flight are then finished, unless a second signal comes. The options are `Server`'s.
+    """
+    with Server(target, name, **options) as server, _stopped_by_signals(server):
+        server.run()
+
+
+@contextlib.contextmanager
+def _stopped_by_signals(server: Server) -> Iterator[None]:
+    defaults = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
+    is_main = threading.current_thread() is threading.main_thread()
+    taken = {n: old for n, old in defaults.items() if is_main and signal.getsignal(n) == old}
+
+    def restore() -> None:
+        for number, handler in taken.items():
+            signal.signal(number, handler)
+
+    def stop(*_: object) -> None:
+        restore()
+        server.stop()
+
     try:
-        if not isinstance(code, int | None):
-            print(code, file=sys.stderr)
-        sys.stdout.flush()
-        sys.stderr.flush()
+        for number in taken:
+            signal.signal(number, stop)
+        yield
     finally:
-        os._exit(code & 0xFF if isinstance(code, int) else int(code is not None))
+        restore()
 
 
-def main(host: str, address: str, parent: str) -> None:
-    """The worker process's program."""
-    # By the kernel, since a method may never let Python run again.
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-    if os.getppid() != int(parent):
-        return
-    for stream in (sys.stdout, sys.stderr):
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(line_buffering=True)  # or a crash would lose its last words
-    adopt_host(host)
-    hooks = host_hooks()
-    try:
-        link = Link(hooks, hooks.hal_connect(address), "the caller")
-    except NotFoundError:
-        return  # closed while this process was starting
-    try:
-        Server(link).run()
-    finally:
-        link.close()
+def _at_least_one(name: str, count: int) -> int:
+    if (number := check_count(name, count)) < 1:
+        raise ValueError(f"{name} must be 1 or more, not {count}.")
+    return number

@@ -5,12 +5,14 @@ message to the next, so a repeated call only copies bytes.
 """
 
 import weakref
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from hal.errors import CorruptDataError
 from hal.ipc.message import Cache, Message
+from hal.ipc.slot_pool import PoolShare
 from hal.plugin import Bytes, Export, HookSpecs, Memory
 from hal.tree.arrays import Array
 from hal.tree.copying import PARALLEL_BYTES, copy_array, copy_of
@@ -24,13 +26,16 @@ _SMALLEST_SLOT = 64 << 10
 #: A message goes only into a slot of up to this many times its size, which a lease would pin.
 _MOST_OVERSIZE = 4
 #: Slots are named by the bits of a 64-bit mask. Leases and calls in flight need fewer than this.
-_MOST_SLOTS = 48
+_MASK_BITS, _MOST_SLOTS = 64, 48
 _IDLE_MESSAGES = 1024
 
 #: An array of this size or more is lent to the receiver in place, within the budget below.
 LEASE_BYTES = 128 << 10
 MOST_LEASES = 16
 LEASE_BUDGET_BYTES = 512 << 20
+
+#: Given a message's references and its arrays, replaces the placeholders.
+Resolve: TypeAlias = Callable[[bytes, list[Any]], None]
 
 
 class _Slot:
@@ -56,23 +61,26 @@ class OutSlot(_Slot):
         self.plan: Plan | None = None
         #: The last message sent in it.
         self.sequence = 0
+        #: What that message carries besides its tree, until it has been sent.
+        self.parcel: Any = None
 
     def taken(self, sequence: int) -> bool:
-        """Had the reader taken up that message? Only to be asked once the reader is dead."""
+        """Had the reader taken up that message? A live one may do so at any moment."""
         return self.header[0] >= sequence
 
 
 class Outbox:
-    def __init__(self, hooks: HookSpecs) -> None:
+    def __init__(self, hooks: HookSpecs, share: PoolShare | None) -> None:
         self._hooks = hooks
+        self._share = share
         self._slots: list[OutSlot] = []
         self._next_trim = _IDLE_MESSAGES
         #: A mask of the slots that exist.
         self.live = 0
 
-    def write(self, message: Message, seen: int, leased: int) -> OutSlot:
+    def write(self, message: Message, values: bytes, seen: int, leased: int) -> OutSlot:
         """Copy a message into a slot that the peer is done with, going by its last report."""
-        plan, values = message.plan, message.values
+        plan = message.plan
         needed = _HEADER_BYTES + plan.nbytes + len(values)
         if needed < _SMALLEST_SLOT:
             needed = _SMALLEST_SLOT
@@ -114,6 +122,10 @@ class Outbox:
     def clear(self) -> None:
         self._drop(self._slots)
 
+    def drop_read(self) -> None:
+        """The peer keeps any of these that it still has arrays over."""
+        self._drop([slot for slot in self._slots if slot.taken(slot.sequence)])
+
     def _free(self, seen: int, leased: int) -> list[OutSlot]:
         return [slot for slot in self._slots if slot.sequence <= seen and not leased & slot.bit]
 
@@ -121,14 +133,18 @@ class Outbox:
         if len(self._slots) < _MOST_SLOTS:
             free = [slot for slot in free if slot.size < needed <= _MOST_OVERSIZE * slot.size]
         self._drop(free)
+        if len(self._slots) == _MASK_BITS:
+            raise CorruptDataError("The peer claims more slots than it can have in use.")
         # Up to an eighth to spare, so that slowly growing messages seldom need a new slot.
         size = needed + -needed % (1 << needed.bit_length() - 4)
-        index = (~self.live & self.live + 1).bit_length() - 1
-        memory = self._hooks.hal_alloc(size, "host", True)
+        if self._share is not None and size > _SMALLEST_SLOT:  # an error must always get through
+            self._share.charge(size)
+        index, memory = (~self.live & self.live + 1).bit_length() - 1, None
         try:
+            memory = self._hooks.hal_alloc(size, "host", True)
             slot = OutSlot(memory, index, self._hooks.hal_export(memory))
         except BaseException:
-            self._hooks.hal_free(memory)
+            self._give_up(memory, size)
             raise
         self.live |= slot.bit
         self._slots.append(slot)
@@ -138,7 +154,13 @@ class Outbox:
         self._slots = [slot for slot in self._slots if slot not in slots]
         self.live = sum(slot.bit for slot in self._slots)
         for slot in slots:
-            self._hooks.hal_free(slot.memory)
+            self._give_up(slot.memory, slot.size)
+
+    def _give_up(self, memory: Memory | None, size: int) -> None:
+        if self._share is not None and size > _SMALLEST_SLOT:
+            self._share.refund(size)
+        if memory is not None:
+            self._hooks.hal_free(memory)
 
 
 class _InSlot(_Slot):
@@ -151,12 +173,13 @@ class _InSlot(_Slot):
     def __init__(self, memory: Memory) -> None:
         super().__init__(memory)
         assert memory.view is not None
-        self.mapping = Mapping(memory.view, is_constant=False)
+        self.mapping = Mapping(memory.view, False, None)
 
 
 class Inbox:
-    def __init__(self, hooks: HookSpecs, subject: str) -> None:
+    def __init__(self, hooks: HookSpecs, subject: str, allow_pickle: bool) -> None:
         self._hooks = hooks
+        self._allow_pickle = allow_pickle
         self._subject = subject
         self._slots: dict[int, _InSlot] = {}
         self._leases: dict[int, tuple[weakref.ref[Bytes], int]] = {}
@@ -176,6 +199,8 @@ class Inbox:
         return sum(slot.size for slot in self._slots.copy().values())
 
     def adopt(self, index: int, export: Export) -> None:
+        if index >= _MASK_BITS:
+            raise CorruptDataError(f"{self._subject} came in slot {index}, which cannot exist.")
         self._forget(index)
         memory = self._hooks.hal_import(export)
         if memory.nbytes < _HEADER_BYTES:
@@ -188,7 +213,9 @@ class Inbox:
             if not live >> index & 1:
                 self._forget(index)
 
-    def read(self, index: int, stamp: int, sequence: int, values_size: int) -> Any:
+    def read(
+        self, index: int, stamp: int, sequence: int, values_size: int, resolve: Resolve | None
+    ) -> Any:
         """Return the tree in a slot. Its arrays are the caller's for as long as it likes."""
         slot = self._slots.get(index)
         if slot is None:
@@ -201,15 +228,25 @@ class Inbox:
         values: Any = ()
         if values_size or description.value_count:
             start = slot.values_at
-            values = description.values(slot.bytes[start : start + values_size].tobytes())
+            data = slot.bytes[start : start + values_size].tobytes()
+            if resolve is not None:
+                end = max(len(data) - 8 - int.from_bytes(data[-8:], "little"), 0)
+                data, references = data[:end], data[end:-8]
+            if data or description.value_count:
+                values = description.values(data)
+        elif resolve is not None:
+            raise CorruptDataError(f"{self._subject} lacks its references.")
         if slot.leasable is not None:
-            return description.outline.build(self._lease(index, slot), values)
-        arrays: list[Array] = []
-        for block, is_run in slot.blocks:
-            if is_run:
-                arrays.extend(block.copy())
-            else:
-                arrays.append(block.copy())
+            arrays = self._lease(index, slot)
+        else:
+            arrays = []
+            for block, is_run in slot.blocks:
+                if is_run:
+                    arrays.extend(block.copy())
+                else:
+                    arrays.append(block.copy())
+        if resolve is not None:
+            resolve(references, arrays)
         return description.outline.build(arrays, values)
 
     def _describe(self, slot: _InSlot) -> None:
@@ -223,7 +260,9 @@ class Inbox:
         description = self._descriptions.get(key)
         if description is None:
             sections = text[:outline_size], text[outline_size:]
-            description = Description(self._subject, arrays_size, *sections, allow_pickle=True)
+            description = Description(
+                self._subject, arrays_size, *sections, self._allow_pickle, is_call=True
+            )
             self._descriptions.add(key, description, len(text))
         slot.description, slot.values_at = description, end
         slot.blocks = description.blocks(slot.body)

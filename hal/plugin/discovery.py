@@ -72,7 +72,11 @@ def load_backend(reference: str) -> type[Backend]:
 
 def new_hooks(backend: type[Backend]) -> Hooks:
     """Make an instance of `backend`, with a plugin manager of its own."""
-    return Hooks(backend(), lambda: load_backend(host_reference())())
+    return hooks_of(backend())
+
+
+def hooks_of(backend: Backend) -> Hooks:
+    return Hooks(backend, lambda: load_backend(host_reference())())
 
 
 @functools.cache

@@ -36,6 +36,8 @@ class Backend:
     kernel_forms: ClassVar[tuple[str, ...]] = ()
     #: May `hal_copy` read the memory, and `hal_wait` take the events, of its other open devices?
     has_peers: ClassVar[bool] = False
+    #: The process that has the device, if that is another. Its memory is then not for DLPack.
+    pid: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -50,6 +50,12 @@ class Interface:
     capabilities: frozenset[int] = frozenset()
     extensions: frozenset[str] = frozenset()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "scalars": self.scalars.format}  # a Struct does not pickle
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, scalars=struct.Struct(state["scalars"]))
+
 
 class Reflected:
     """The base of a backend's kernel that knows what it takes. The core checks launches by that."""

@@ -34,14 +34,17 @@ HOOK_SETS = (
     ("flush", "invalidate"),
     ("export", "import"),
     ("export_event", "import_event"),
-    ("listen", "accept", "connect", "send", "recv", "hang_up"),
-    ("create", "write", "commit", "release", "attach", "unlink", "list", "collect"),
+    ("listen", "locate", "accept", "ready", "connect", "send", "recv", "hang_up"),
+    (
+        *("create", "extend", "write", "map", "commit", "release"),
+        *("attach", "refer", "follow", "unlink", "list", "collect"),
+    ),
 )
 #: These take the handles of `hal_alloc` and `hal_stream`, so they come from the backend that has
 #: those, or from none: the core does without them.
 OPTIONAL_HOOKS = (
     *("kernel", "launch", "capture", "replay"),
-    *("flush", "invalidate", "register", "layout", "borrow", "outside"),
+    *("flush", "invalidate", "register", "layout", "borrow", "outside", "check"),
     *("export", "import", "export_event", "import_event"),
 )
 
@@ -104,10 +107,11 @@ class HookSpecs:
 
     @_hookspec
     def hal_register(self, array: Bytes) -> Memory | None:
-        """Let copies read shared host memory where it lies, or return None if they cannot.
+        """Let the device use shared host memory where it lies, or return None if it cannot.
 
-        `array` starts on a page boundary, and is mapped to the end of its last page. It may be
-        read-only. The core keeps it alive until `hal_free`. Another device may have it too.
+        `array` starts on a page boundary, and is mapped to the end of its last page. If it is
+        read-only, only copies read it; otherwise it serves as "host" memory does, but needs no
+        view. The core keeps it alive until `hal_free`. Another device may have it too.
         """
 
     @_hookspec
@@ -177,6 +181,13 @@ class HookSpecs:
         Several threads may wait at once, while another calls other hooks. The core waits in short
         slices, so a wait that blocks signals is fine. Raises KernelError if the event completed
         and covers a kernel that failed, or DeviceLostError.
+        """
+
+    @_hookspec
+    def hal_check(self) -> None:
+        """Raise DeviceLostError if the device has gone, for a wait that may need no event.
+
+        It is for a device that can go while it is idle, and is called as `hal_sync` is.
         """
 
     @_hookspec
@@ -259,14 +270,30 @@ class HookSpecs:
     # IPC messaging: channels
 
     @_hookspec
-    def hal_listen(self) -> tuple[Any, str]:
-        """Return a new listener, and the address by which another process connects to it."""
+    def hal_listen(self, name: str | None) -> tuple[Any, str]:
+        """Return a new listener, and the address by which another process connects to it.
+
+        It has `name`, if one is given, until it is hung up or its process dies. Raises
+        AlreadyExistsError if another listener of this user's has that.
+        """
 
     @_hookspec
-    def hal_accept(self, listener: Any, pid: int, timeout: float) -> Any | None:
-        """Return a channel to process `pid`, or None if it has not connected yet.
+    def hal_locate(self, name: str) -> tuple[str, int] | None:
+        """Return the address and the process id of the listener that has a name, or None."""
 
-        Any other process is turned away.
+    @_hookspec
+    def hal_accept(self, listener: Any, pid: int | None, timeout: float) -> Any | None:
+        """Return a channel to process `pid`, or to any of this user's, or None if none has come.
+
+        Any other process is turned away. One that stalls as it connects does not hold up the rest.
+        """
+
+    @_hookspec
+    def hal_ready(self, listener: Any, timeout: float) -> list[Any]:
+        """Wait for news, and list those that have some. The list may be empty.
+
+        They are the listener's channels that have a message or whose peer has gone, and the
+        listener itself if a process is connecting. Its channels are hung up on this thread.
         """
 
     @_hookspec
@@ -274,26 +301,26 @@ class HookSpecs:
         """Return a channel to the listener at `address`. Raises NotFoundError if there is none."""
 
     @_hookspec
-    def hal_send(self, channel: Any, data: bytes, descriptor: Descriptor | None) -> None:
-        """Send one message of at most 250 bytes, and a duplicate of the descriptor.
+    def hal_send(self, channel: Any, data: bytes, descriptors: Sequence[Descriptor]) -> None:
+        """Send one message of at most 250 bytes, and duplicates of at most 250 descriptors.
 
         Messages arrive whole and in order, and the receiver sees all that the sender wrote to
-        shared memory beforehand. Up to 16 unread messages never block. If the peer has gone, it
-        may raise ClosedError. One thread may send while another receives.
+        shared memory beforehand. It never blocks. It may raise ClosedError if the peer has gone,
+        or has left over 16 messages unread. One thread may send while another receives.
         """
 
     @_hookspec
-    def hal_recv(self, channel: Any, timeout: float) -> tuple[bytes, Descriptor | None] | None:
+    def hal_recv(self, channel: Any, timeout: float) -> tuple[bytes, Sequence[Descriptor]] | None:
         """Return the next message, or None if none came in time.
 
         Once the peer has hung up or died, and its messages have been read, every call raises
         ClosedError, even if a child of the peer lives on. Ctrl-C interrupts the wait, and a long
-        wait uses no CPU. A descriptor that this process has no room for arrives as None.
+        wait uses no CPU. The last descriptors are missing if this process has no room for them.
         """
 
     @_hookspec
     def hal_hang_up(self, endpoint: Any) -> None:
-        """Close a channel or a listener. In a forked child they are all closed already."""
+        """Close a channel, or a listener but not its channels. A forked child has none open."""
 
     # Named memory: host backend only
 
@@ -303,6 +330,17 @@ class HookSpecs:
 
         Raises OutOfMemoryError, after collecting dead bundles, or AlreadyExistsError if
         `hal_commit` would as things stand.
+        """
+
+    @_hookspec
+    def hal_extend(self, draft: Any, nbytes: int) -> None:
+        """Grow a draft to `nbytes` with zeros, or cut it back. Raises OutOfMemoryError."""
+
+    @_hookspec
+    def hal_map(self, draft: Any, offset: int, nbytes: int) -> Bytes:
+        """Return a writable array over a part of a draft. Raises OutOfMemoryError.
+
+        It stays valid for as long as it lives. After `hal_commit`, writing to it changes only it.
         """
 
     @_hookspec
@@ -328,6 +366,17 @@ class HookSpecs:
         The array is read-only, or copy-on-write if `private`. This process is a reader until the
         array and all that were made from it are gone.
         """
+
+    @_hookspec
+    def hal_refer(self, array: Bytes) -> Export | None:
+        """Describe a read-only result of `hal_attach` or `hal_follow` for another process.
+
+        It means that memory, whatever has become of the name. Returns None if it cannot be done.
+        """
+
+    @_hookspec
+    def hal_follow(self, export: Export) -> Bytes:
+        """Like `hal_attach`, from what `hal_refer` gave. Raises CorruptDataError if it is wrong."""
 
     @_hookspec
     def hal_unlink(self, name: str) -> bool:

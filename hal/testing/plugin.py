@@ -7,9 +7,11 @@ import pytest
 
 from hal.device.device import Device
 from hal.device.operators.resource import StreamResource
-from hal.device.selection import open as open_device
 from hal.device.stream import Stream
 from hal.errors import BackendUnavailableError
+from hal.ipc.worker import Worker, spawn
+from hal.opening import open as open_device
+from hal.testing.borrower import Borrower
 from hal.testing.kernels import FORMS, Kernels
 
 pytest.register_assert_rewrite("hal.testing.comparing", "hal.testing.model")
@@ -29,7 +31,7 @@ def _lacks_dlpack(device: Device) -> str | None:
     try:
         device.empty(1, "u1", "host").__dlpack_device__()
     except BufferError:
-        return "its host memory is not coherent"
+        return "its host memory is not coherent, or is another process's"
     return None
 
 
@@ -86,6 +88,12 @@ def kernels(device: Device) -> Kernels:
 @pytest.fixture
 def resource(device: Device) -> StreamResource:
     return device.stream().resource
+
+
+@pytest.fixture
+def borrower(device: Device) -> Iterator[Worker]:
+    with spawn(Borrower, restart=True) as worker:
+        yield worker
 
 
 @pytest.fixture

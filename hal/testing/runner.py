@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from hal.device.selection import open as open_device
+from hal.opening import open as open_device
 
 
 def run(backend: str, pytest_arguments: Sequence[str] = ()) -> int:

@@ -97,6 +97,13 @@ class Flat:
             if isinstance(leaf, DeviceArray) and not leaf._is_readable():
                 leaf._check_host_access("read", self.path(index))
 
+    def settle_tensors(self) -> None:
+        """Before a layout is made: fetch the tensors whose real shape or order is not their own."""
+        self.check_readable()
+        for index, leaf in enumerate(self.arrays if self.has_tensors else ()):
+            if isinstance(leaf, DeviceArray) and not leaf._is_plain():
+                self.arrays[index] = np.asarray(leaf)
+
     def check_dtypes(self) -> None:
         dtypes = [array.dtype for array in self.arrays]
         for dtype in dict.fromkeys(dtypes):

@@ -1,36 +1,52 @@
-"""Which arrays lie in shared memory, so that a device can read them there."""
+"""Which arrays lie in shared memory, so that a device or another process can read them there."""
 
+import itertools
 import weakref
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from hal.tree.arrays import Array
 
+_serials = itertools.count()
+
 
 class Mapping:
-    """A bundle or a slot, as this process has mapped it.
+    """A bundle, a slot or a shared array, as this process has mapped it.
 
     It lives for as long as an array that it has lent does. Holding its `data` keeps the memory
     mapped for longer, and does not keep this.
     """
 
-    __slots__ = ("__weakref__", "data", "is_constant")
+    __slots__ = ("__weakref__", "address", "data", "export", "is_constant", "serial")
 
-    def __init__(self, data: Array, is_constant: bool) -> None:
+    def __init__(self, data: Array, is_constant: bool, export: Callable[[], Any] | None) -> None:
         self.data = data
+        self.address = data.ctypes.data
         self.is_constant = is_constant
+        #: Describes it for another process, or returns None. A slot is never passed on.
+        self.export = export
+        self.serial = next(_serials)
+
+    def root(self) -> Array:
+        return self.lend(np.frombuffer(self.data.data, np.uint8))
 
     def lend(self, root: Array) -> Array:
         """Note an array over `data` whose base is no array, so that its views lead back to it."""
-        key, forget = id(root), _lent.pop
-        _lent[key] = self, weakref.ref(root, lambda _: forget(key, None))
+        table = _private if self.export is None else sendable
+        key, forget = id(root), table.pop
+        table[key] = self, weakref.ref(root, lambda _: forget(key, None))
         return root
 
 
-_lent: dict[int, tuple[Mapping, object]] = {}
+#: By the id of a root. While the first is empty, no call need look at its arrays' bases.
+sendable: dict[int, tuple[Mapping, object]] = {}
+_private: dict[int, tuple[Mapping, object]] = {}
 
 
 def mapping_of(array: Array) -> Mapping | None:
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    return found[0] if (found := _lent.get(id(array))) else None
+    while isinstance(base := array.base, np.ndarray):
+        array = base
+    found = sendable.get(id(array)) or _private.get(id(array))
+    return found[0] if found else None

@@ -1,5 +1,6 @@
 """Putting a tree together, and the outline: all that this takes besides the leaves."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
@@ -130,7 +131,7 @@ def encode_outline(flat: Flat, for_worker: bool) -> bytes:
     return to_json(document)
 
 
-def decode_outline(data: bytes, allow_pickle: bool) -> tuple[Outline, int, int]:
+def decode_outline(data: bytes, allow_pickle: bool, is_call: bool) -> tuple[Outline, int, int]:
     """Check an outline from outside. Return it, with how many arrays and values it needs."""
     document = from_json(data)
     descriptions = document.get("classes", [])
@@ -169,9 +170,11 @@ def decode_outline(data: bytes, allow_pickle: bool) -> tuple[Outline, int, int]:
     if array_count + value_count != len(codes):
         raise ValueError("a leaf is of an unknown kind")
     ties, torch = document.get("ties"), document.get("torch", ())
-    if torch and not allow_pickle:
+    if torch and not is_call:
         raise ValueError("it asks for torch to be imported")
     _check_indices(torch, array_count)
+    if not (allow_pickle or "torch" in sys.modules):
+        torch = ()
     if ties is not None:
         if len(ties) != array_count:
             raise ValueError("there are more or fewer ties than array leaves")

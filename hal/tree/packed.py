@@ -52,14 +52,22 @@ class Description:
     __slots__ = ("_subject", "layout", "outline", "value_count")
 
     def __init__(
-        self, subject: str, arrays_size: int, outline: bytes, layout: bytes, allow_pickle: bool
+        self,
+        subject: str,
+        arrays_size: int,
+        outline: bytes,
+        layout: bytes,
+        allow_pickle: bool,
+        is_call: bool = False,
     ) -> None:
         self._subject = subject
         try:
             self.layout = Layout.decode(layout)
             if self.layout.nbytes != arrays_size:
                 raise ValueError(f"its arrays need {self.layout.nbytes} bytes, not {arrays_size}")
-            self.outline, array_count, self.value_count = decode_outline(outline, allow_pickle)
+            self.outline, array_count, self.value_count = decode_outline(
+                outline, allow_pickle, is_call
+            )
             if array_count != self.layout.count:
                 raise ValueError(f"it has {self.layout.count} arrays, not {array_count}")
         except MALFORMED as error:

@@ -27,6 +27,10 @@ _addresses = (
 )
 
 
+def address_of(array: Array) -> int:
+    return _addresses([array]).pop()
+
+
 def untie(leaves: list[Any], on_host: bool) -> tuple[list[Any], tuple[int, ...] | None]:
     """Return the distinct arrays, and each leaf's index among them (None if all are distinct)."""
     if on_host and len(_addresses(leaves)) == len(leaves):
@@ -48,4 +52,4 @@ def untie(leaves: list[Any], on_host: bool) -> tuple[list[Any], tuple[int, ...] 
 def _place(leaf: Any) -> Hashable:
     if isinstance(leaf, DeviceArray):
         return leaf._place()
-    return _addresses([leaf]).pop(), leaf.dtype, leaf.shape, leaf.strides
+    return address_of(leaf), leaf.dtype, leaf.shape, leaf.strides

@@ -4,6 +4,7 @@ import ctypes
 import os
 import resource
 import time
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,25 @@ import hal
 
 class BadBatchError(Exception):
     pass
+
+
+living = weakref.WeakSet()
+
+
+class Tally:
+    def __init__(self, total):
+        self.total = total
+        living.add(self)
+
+    def add(self, amount):
+        self.total += amount
+        return self.total
+
+    def twin(self):
+        return hal.remote(Tally(self.total))
+
+    def touch_at_death(self, path):
+        weakref.finalize(self, Path(path).touch)
 
 
 class Service:
@@ -38,6 +58,12 @@ class Service:
 
     def all_kept(self):
         return self.kept
+
+    def forget(self):
+        self.kept.clear()
+
+    def tallies(self, *totals):
+        return {"tallies": [hal.remote(Tally(total)) for total in totals]}
 
     def add_in_place(self, array, amount):
         array += amount

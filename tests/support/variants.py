@@ -18,6 +18,7 @@ class Variant(NamedTuple):
 
 _SIMULATED, _VULKAN = (pytest.mark.simulated,), (pytest.mark.vulkan,)
 _NOT_SIMULATED, _NOT_VULKAN = ("borrow", "events", "export"), ("borrow", "events")
+_ISOLATED, _NOT_ISOLATED = pytest.mark.isolated, ("borrow", "dlpack", "events", "register")
 VARIANTS = {
     "shm": Variant((), ("events",)),
     "simulated": Variant(_SIMULATED, _NOT_SIMULATED),
@@ -26,12 +27,19 @@ VARIANTS = {
     "vulkan-staged": Variant(_VULKAN, _NOT_VULKAN),
     "vulkan-noncoherent": Variant(_VULKAN, (*_NOT_VULKAN, "dlpack")),
     "cuda-sim": Variant((pytest.mark.cupy,)),
+    "shm-isolated": Variant((_ISOLATED,), _NOT_ISOLATED),
+    "vulkan-isolated": Variant((*_VULKAN, _ISOLATED), _NOT_ISOLATED),
+    "cuda-sim-isolated": Variant((pytest.mark.cupy, _ISOLATED), _NOT_ISOLATED),
     "cuda": Variant((pytest.mark.cuda,)),
 }
 
 
 def prepare(request, variant):
     """Set a variant up for the length of a test, and return the name that opens it."""
+    if variant.endswith("-isolated"):
+        name = prepare(request, variant.removesuffix("-isolated"))
+        request.getfixturevalue("monkeypatch").setenv("HAL_ISOLATED", "1")
+        return name
     if variant == "simulated":
         request.getfixturevalue("install_backend")("lazy", "support.lazy_backend:LazyBackend")
         return "lazy"

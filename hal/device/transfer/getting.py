@@ -145,3 +145,5 @@ class Download:
             timeline = device._timeline_of(stream if device is self._device else None)
             check_not_captured(timeline)
             read_all(device._context, timeline, group)
+            if device._context.can_vanish:
+                device._context.confirm()

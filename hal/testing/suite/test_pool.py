@@ -58,6 +58,7 @@ def test_many_tensors_share_few_allocations_which_are_reused(device):
 
 
 def test_a_large_tensor_is_not_rounded_up_nor_kept_past_the_cache_limit(device):
+    device.pool.cache_limit = 128 * MIB  # a large GPU's is more
     with allocations() as sizes:
         tensor = device.empty(129 * MIB, "u1", "host")
         assert sum(sizes) == 129 * MIB

@@ -3,49 +3,52 @@
 import os
 import socket
 import struct
-from time import perf_counter
+from collections.abc import Sequence
 
-from hal.errors import ClosedError, NotFoundError
+from hal.errors import ClosedError, CorruptDataError, NotFoundError
 from hal.plugin import Descriptor, hookimpl
 from plughal_shm import system
 from plughal_shm.endpoints import Channel, Endpoint, Listener, gone
+from plughal_shm.nameplates import Nameplate, address_of
 
-#: What a pipe holds: the number of the descriptor sent beforehand or 0, and the message.
+#: What a pipe holds: the number of the descriptors sent beforehand or 0, and the message.
 _RECORD = struct.Struct("<I252p")
 _RECORD_BYTES, _pack, _unpack = _RECORD.size, _RECORD.pack, _RECORD.unpack
-#: Waking a sleeping process costs more than a whole small call, so a wait starts by polling.
-_SPIN_SECONDS = 200e-6
-_MOST_WAITS_BETWEEN_SPINS = 256
 
 
 class ChannelHooks:
     @hookimpl
-    def hal_listen(self) -> tuple[Listener, str]:
+    def hal_listen(self, name: str | None) -> tuple[Listener, str]:
         address = f"plughal-{os.urandom(12).hex()}"
-        with system.explained("listen for a worker"):
-            listener = Listener()
-            # An abstract address goes with its socket, so a crash leaves no file behind.
-            listener.socket.bind("\0" + address)
-            listener.socket.listen()
+        with system.explained("listen for other processes"):
+            listener = Listener(address)
+            if name is not None:
+                listener.owned.append(Nameplate(name, address))
         return listener, address
 
     @hookimpl
-    def hal_accept(self, listener: Listener, pid: int, timeout: float) -> Channel | None:
-        with system.explained("accept a worker's connection"):
-            if listener.caller is None and listener.sleep(timeout):
-                caller = Channel(listener.socket.accept()[0])
-                if caller.peer_pid() == pid:
-                    listener.caller = caller
-                else:
-                    caller.close()
-            if (channel := listener.caller) is None or not channel.sleep(timeout):
-                return None
-            listener.caller = None
-            if len(pipes := channel.receive_descriptors(1)) != 2:
-                channel.close()
-                return None
-            channel.use_pipes(*pipes)
+    def hal_locate(self, name: str) -> tuple[str, int] | None:
+        with system.explained(f"look for server {name!r}"):
+            return address_of(name)
+
+    @hookimpl
+    def hal_accept(self, listener: Listener, pid: int | None, timeout: float) -> Channel | None:
+        with system.explained("accept a connection"):
+            if (channel := listener.accept(pid)) is None and timeout and listener.sleep(timeout):
+                return listener.accept(pid)
             return channel
+
+    @hookimpl
+    def hal_ready(self, listener: Listener, timeout: float) -> list[Endpoint]:
+        poll = listener.poller.poll
+        events = poll(0) or (timeout and listener.spin(poll, 0))
+        if not events and timeout:
+            events = listener.sleep(timeout)
+        if not events:
+            return []
+        if len(events) == 1:
+            return [listener.watched[events[0][0]]]
+        return list(dict.fromkeys([listener.watched[number] for number, _ in events]))
 
     @hookimpl
     def hal_connect(self, address: str) -> Channel:
@@ -53,51 +56,44 @@ class ChannelHooks:
             channel = Channel()
             try:
                 channel.socket.connect("\0" + address)
-                if channel.peer_pid():
+                if channel.peer_pid() is not None:
                     outgoing, incoming = _pipe(), _pipe()
                     channel.use_pipes(incoming, outgoing)
                     channel.send_descriptors([outgoing, incoming])
                     return channel
-            except (ClosedError, ConnectionRefusedError, ProcessLookupError):
+            except (BlockingIOError, ClosedError, ConnectionRefusedError, ProcessLookupError):
                 pass
         channel.close()
         raise NotFoundError(f"No process of this user is listening at {address}.")
 
     @hookimpl
-    def hal_send(self, channel: Channel, data: bytes, descriptor: Descriptor | None) -> None:
-        number = 0 if descriptor is None else channel.send_descriptors([descriptor])
+    def hal_send(self, channel: Channel, data: bytes, descriptors: Sequence[Descriptor]) -> None:
+        number = channel.send_descriptors(descriptors) if descriptors else 0
         try:
-            channel.write(_pack(number, data))
+            if channel.write(_pack(number, data)) is None:
+                raise gone()
         except ValueError:  # closed, as in a forked child
             raise gone() from None
 
     @hookimpl
-    def hal_recv(self, channel: Channel, timeout: float) -> tuple[bytes, Descriptor | None] | None:
+    def hal_recv(
+        self, channel: Channel, timeout: float
+    ) -> tuple[bytes, Sequence[Descriptor]] | None:
         read = channel.read
         try:
             record = read(_RECORD_BYTES)
         except ValueError:
             raise gone() from None
-        if record is None:
-            if channel.waits_until_spin:
-                channel.waits_until_spin -= 1
-            elif timeout:
-                end = perf_counter() + _SPIN_SECONDS
-                while (record := read(_RECORD_BYTES)) is None and perf_counter() < end:
-                    pass
-                if record is not None:
-                    channel.backoff = 0
-                else:
-                    # The peer is slow, idle, or waiting for this very core: spin ever less often.
-                    channel.waits_until_spin = channel.backoff
-                    channel.backoff = min(2 * channel.backoff + 1, _MOST_WAITS_BETWEEN_SPINS)
-            if record is None:
-                if not channel.sleep(timeout):
-                    return None
-                if (record := read(_RECORD_BYTES)) is None:
-                    raise gone()
-        number, data = _unpack(record)
-        return data, next(iter(channel.receive_descriptors(number)), None) if number else None
+        if record is None and not (timeout and (record := channel.spin(read, _RECORD_BYTES))):
+            if not channel.sleep(timeout):
+                return None
+            if (record := read(_RECORD_BYTES)) is None:
+                raise gone()
+        try:
+            number, data = _unpack(record)
+        except struct.error:
+            raise CorruptDataError("The other process sent a part of a message.") from None
+        return data, channel.receive_descriptors(number) if number else ()
 
     @hookimpl
     def hal_hang_up(self, endpoint: Endpoint) -> None:

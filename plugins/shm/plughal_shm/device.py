@@ -12,7 +12,7 @@ import numpy as np
 
 from hal.plugin import Binding, Bytes, DeviceInfo, Kind, Limits, Memory, Program, Region, hookimpl
 from plughal_shm import system
-from plughal_shm.exchange import allocate_shared
+from plughal_shm.exchange import allocate_shared, copy_at_fork
 from plughal_shm.headroom import check_headroom
 from plughal_shm.streams import Recording, Stream
 
@@ -27,6 +27,8 @@ _Event: TypeAlias = tuple[Stream, int]
 
 
 class DeviceHooks:
+    _is_open = False
+
     @hookimpl
     def hal_devices(self) -> list[DeviceInfo]:
         memory = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
@@ -34,6 +36,7 @@ class DeviceHooks:
 
     @hookimpl
     def hal_open(self, info: DeviceInfo) -> Limits:
+        self._is_open = True
         return Limits(dlpack_device=_DLPACK_CPU)
 
     @hookimpl
@@ -44,7 +47,10 @@ class DeviceHooks:
     def hal_alloc(self, nbytes: int, kind: Kind, exportable: bool) -> Memory:
         check_headroom("An allocation", nbytes)
         if exportable:
-            return allocate_shared(nbytes)
+            # Slots and shared arrays are the host hooks' business. A device's memory is its own.
+            return (
+                copy_at_fork(allocate_shared(nbytes)) if self._is_open else allocate_shared(nbytes)
+            )
         if nbytes < _HUGE_PAGE:
             # The heap is quicker, and a process may have only some 65,000 mappings.
             padded = np.empty(nbytes + _ALIGNMENT, np.uint8)

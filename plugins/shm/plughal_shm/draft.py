@@ -4,9 +4,11 @@ import atexit
 import contextlib
 import errno
 import fcntl
+import mmap
 import os
 import stat
 import threading
+import weakref
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -17,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from hal.errors import HalError, OutOfMemoryError
-from hal.plugin import Descriptor
+from hal.plugin import Bytes, Descriptor
 from plughal_shm import locks, system
 from plughal_shm.folder import Folder, bundle_name
 from plughal_shm.headroom import check_headroom, format_size
@@ -32,31 +34,52 @@ _held: OrderedDict[tuple[str, bytes], "Draft"] = OrderedDict()
 
 
 class Draft:
-    def __init__(self, folder: Folder, file: bytes, nbytes: int, replace: bool) -> None:
-        self._path, self._file, self._nbytes, self._replace = folder.path, file, nbytes, replace
+    def __init__(self, folder: Folder, file: bytes, replace: bool) -> None:
+        self._path, self._file, self._nbytes, self._replace = folder.path, file, 0, replace
+        #: The parts that are being filled in place, each with its offset.
+        self._mappings = weakref.WeakKeyDictionary[system.Mapping, int]()
         self._subject = f"Bundle {bundle_name(file)!r}"
         self._pin: int | None = None
         self._descriptor: Descriptor = folder.create()
         _writing.add(self)
         self._status = os.fstat(self._descriptor.fileno())
 
-    def reserve(self) -> None:
+    def extend(self, nbytes: int) -> None:
         """Check that there is room, collecting dead bundles if there is not."""
+        before, self._nbytes = self._nbytes, nbytes
         try:
-            self._check_room()
-        except OutOfMemoryError:
-            sweep(self._path)
-            self._check_room()
-        os.ftruncate(self._descriptor.fileno(), self._nbytes)
+            try:
+                self._check_room(before)
+            except OutOfMemoryError:
+                sweep(self._path)
+                self._check_room(before)
+            os.ftruncate(self._descriptor.fileno(), nbytes)
+        except BaseException:
+            self._nbytes = before
+            raise
 
-    def _check_room(self) -> None:
-        if self._nbytes > (free := self._free_space()):
+    def _check_room(self, before: int) -> None:
+        if self._nbytes > (free := self._free_space() + before):
             raise self._no_space(free)
         try:
             fcntl.fcntl(self._descriptor, system.F_GET_SEALS)
         except OSError:
             return  # not a file system in memory
-        check_headroom(self._subject, self._nbytes)
+        check_headroom(self._subject, self._nbytes - before)
+
+    def map(self, offset: int, nbytes: int) -> Bytes:
+        # Reserve now: touching an unbacked page later would be SIGBUS, not an exception.
+        os.posix_fallocate(self._descriptor.fileno(), offset, nbytes)
+        skipped = offset % mmap.PAGESIZE
+        with self._reopened() as file:
+            flags, start = mmap.MAP_SHARED, offset - skipped
+            mapping = system.Mapping(file, skipped + nbytes, system.READ_WRITE, flags, start)
+        self._mappings[mapping] = start
+        return mapping.array()[skipped:]
+
+    def _reopened(self) -> Descriptor:
+        """A mapping of the draft's own descriptor would keep its locks."""
+        return Descriptor(os.open(f"/proc/self/fd/{self._descriptor.fileno()}", os.O_RDWR))
 
     def _free_space(self) -> float:
         space = os.fstatvfs(self._descriptor.fileno())
@@ -92,6 +115,9 @@ class Draft:
 
     def commit(self, persist: bool) -> None:
         descriptor = self._descriptor.fileno()
+        for mapping, offset in list(self._mappings.items()):
+            with self._reopened() as file:
+                mapping.make_private(file, offset)
         os.fchmod(descriptor, 0o600 | (stat.S_ISVTX if persist else 0))
         with no_fork, Folder(self._path) as folder:
             locks.try_lock(descriptor, locks.PUBLISHER)  # nobody else can have it open yet

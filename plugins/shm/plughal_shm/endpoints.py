@@ -6,13 +6,16 @@ descriptors. A pidfd tells of the peer's death, since the rest stay open if it l
 """
 
 import array
+import contextlib
 import io
 import os
 import select
 import socket
+import stat
 import struct
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from time import perf_counter
 from typing import Any
 
 from hal.errors import ClosedError
@@ -21,6 +24,11 @@ from plughal_shm import system
 
 _CREDENTIALS = struct.Struct("iII")
 _LONGEST_POLL_MS = 2**31 - 1
+_RIGHTS_BYTES = socket.CMSG_SPACE(4 * 250)
+_MOST_CALLERS = 128
+#: Waking a sleeping process costs more than a whole small call, so a wait starts by polling.
+_SPIN_SECONDS = 200e-6
+_MOST_WAITS_BETWEEN_SPINS = 256
 
 
 def gone() -> ClosedError:
@@ -30,60 +38,144 @@ def gone() -> ClosedError:
 class Endpoint:
     """A socket, and whatever is closed along with it: here, and in any forked child."""
 
+    #: How many waits will not spin, now and after the next spin that comes to nothing.
+    _waits_until_spin = 0
+    _backoff = 0
+
     def __init__(self, connection: socket.socket | None = None) -> None:
         self.owned: list[Any] = []
         self.socket = connection or socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.owned.append(self.socket)
-        self.socket.setblocking(True)  # whatever socket.setdefaulttimeout() says
+        self.socket.setblocking(False)
         self.poller = select.poll()
         self.poller.register(self.socket, select.POLLIN)
         _endpoints.add(self)
 
-    def sleep(self, timeout: float) -> bool:
-        """Wait until there is something to read, or the peer has gone. False on a timeout."""
-        return bool(self.poller.poll(min(timeout * 1000, _LONGEST_POLL_MS)))
+    def spin(self, attempt: Callable[[int], Any], argument: int) -> Any:
+        """Repeat an attempt for a moment, until it gives something, if that has been paying."""
+        if self._waits_until_spin:
+            self._waits_until_spin -= 1
+            return None
+        end = perf_counter() + _SPIN_SECONDS
+        while not (found := attempt(argument)) and perf_counter() < end:
+            pass
+        if found:
+            self._backoff = 0
+        else:
+            # The peer is slow, idle, or waiting for this very core: spin ever less often.
+            self._waits_until_spin = self._backoff
+            self._backoff = min(2 * self._backoff + 1, _MOST_WAITS_BETWEEN_SPINS)
+        return found
+
+    def sleep(self, timeout: float) -> list[tuple[int, int]]:
+        """Wait until there is something to read, or the peer has gone. Empty on a timeout."""
+        return self.poller.poll(min(timeout * 1000, _LONGEST_POLL_MS))
 
     def close(self) -> None:
         while self.owned:
             self.owned.pop().close()
 
-    __del__ = close
+    def __del__(self) -> None:
+        self.close()
 
 
 class Listener(Endpoint):
-    #: Has connected, but has yet to send its pipes.
-    caller: "Channel | None" = None
+    """Its poller also watches the processes that are connecting, and its channels."""
+
+    def __init__(self, address: str) -> None:
+        #: They have connected, but have yet to send their pipes.
+        self._callers: list[Channel] = []
+        self.watched: dict[int, Endpoint] = {}
+        super().__init__()
+        # An abstract address goes with its socket, so a crash leaves no file behind.
+        self.socket.bind("\0" + address)
+        self.socket.listen(_MOST_CALLERS)
+        self.watched[self.socket.fileno()] = self
+
+    def accept(self, pid: int | None) -> "Channel | None":
+        with contextlib.suppress(BlockingIOError):
+            caller = Channel(self.socket.accept()[0])
+            if (found := caller.peer_pid()) is not None and pid in (None, found):
+                self._callers.append(caller)
+                caller.watch_with(self, self)
+                if len(self._callers) > _MOST_CALLERS:
+                    self._callers.pop(0).close()
+            else:
+                caller.close()
+        for caller in [each for each in self._callers if each.sleep(0)]:
+            self._callers.remove(caller)
+            try:
+                if len(pipes := caller.receive_descriptors(1)) == 2:
+                    caller.use_pipes(*pipes)
+                    caller.watch_with(self, caller)
+                    return caller
+            except (ClosedError, ProcessLookupError):
+                pass
+            except BaseException:
+                caller.close()
+                raise
+            caller.close()
+        return None
+
+    def forget(self, number: int) -> None:
+        if self.watched.pop(number, None) is not None:
+            self.poller.unregister(number)
 
     def close(self) -> None:
-        self.caller = None
+        while self._callers:
+            self._callers.pop().close()
+        for number in list(self.watched):
+            self.forget(number)
         super().close()
 
 
 class Channel(Endpoint):
     descriptors_sent = 0
-    #: How many waits will not spin, now and after the next spin that comes to nothing.
-    waits_until_spin = 0
-    backoff = 0
+    _listener: Listener | None = None
 
-    def peer_pid(self) -> int:
-        """Return the peer's process id, or 0 if it is another user's."""
+    def __init__(self, connection: socket.socket | None = None) -> None:
+        #: What its poller waits for, by descriptor.
+        self._events: dict[int, int] = {}
+        super().__init__(connection)
+        self._events[self.socket.fileno()] = select.POLLIN
+
+    def watch_with(self, listener: Listener, reported: Endpoint) -> None:
+        self._listener = listener
+        for number, events in self._events.items():
+            listener.poller.register(number, events)
+            listener.watched[number] = reported
+
+    def close(self) -> None:
+        listener, self._listener = self._listener, None
+        if listener is not None:
+            for number in self._events:
+                listener.forget(number)
+        super().close()
+
+    def peer_pid(self) -> int | None:
+        """Return None for another user's process, and 0 for one in another PID namespace."""
         raw = self.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
         pid, uid, _ = _CREDENTIALS.unpack(raw)
-        return int(pid) if uid == os.geteuid() else 0
+        return int(pid) if uid == os.geteuid() else None
 
     def use_pipes(self, incoming: Descriptor, outgoing: Descriptor) -> None:
         """Each is either end of its pipe, which is opened afresh."""
-        self.owned.append(peer := system.pidfd(self.peer_pid()))
+        if not all(stat.S_ISFIFO(os.fstat(end.fileno()).st_mode) for end in (incoming, outgoing)):
+            raise gone()
+        if pid := self.peer_pid():
+            self.owned.append(peer := system.pidfd(pid))
+            self._events[peer.fileno()] = select.POLLIN
         # For reading and writing, so that a write can never bring SIGPIPE.
         self.owned.append(writer := io.FileIO(f"/proc/self/fd/{outgoing.fileno()}", "r+"))
         self.owned.append(reader := io.FileIO(f"/proc/self/fd/{incoming.fileno()}", "r+"))
+        os.set_blocking(writer.fileno(), False)
         os.set_blocking(reader.fileno(), False)
-        self.write = writer.write
-        #: Returns None, and does not raise, if the pipe is empty.
-        self.read = reader.read
-        self.poller.modify(self.socket, 0)  # only for its hanging up
-        self.poller.register(reader, select.POLLIN)
-        self.poller.register(peer, select.POLLIN)
+        #: They return None, and do not raise, if the pipe is full or empty.
+        self.write, self.read = writer.write, reader.read
+        self._events[self.socket.fileno()] = 0  # only for its hanging up
+        self._events[reader.fileno()] = select.POLLIN
+        for number, events in self._events.items():
+            self.poller.register(number, events)
 
     def send_descriptors(self, descriptors: Sequence[Descriptor]) -> int:
         """Return the number by which to receive them."""
@@ -93,7 +185,7 @@ class Channel(Endpoint):
         try:
             self.socket.sendmsg([b"%d" % self.descriptors_sent], rights, socket.MSG_NOSIGNAL)
         except OSError as error:
-            if isinstance(error, ConnectionError) or not self.owned:
+            if isinstance(error, ConnectionError | BlockingIOError) or not self.owned:
                 raise gone() from None
             with system.explained("send a descriptor"):
                 raise
@@ -104,7 +196,7 @@ class Channel(Endpoint):
         flags = socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC
         while True:
             try:
-                label, rights, _, _ = self.socket.recvmsg(32, socket.CMSG_SPACE(8), flags)
+                label, rights, _, _ = self.socket.recvmsg(32, _RIGHTS_BYTES, flags)
             except ConnectionResetError:
                 continue  # raised once, ahead of what the peer had sent, if it left any unread
             except BlockingIOError:

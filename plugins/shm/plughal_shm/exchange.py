@@ -34,6 +34,12 @@ def allocate_shared(nbytes: int) -> Memory:
     return memory
 
 
+def copy_at_fork(memory: Memory) -> Memory:
+    assert memory.view is not None
+    _leases[id(memory.view)] = memory.view
+    return memory
+
+
 class ExchangeHooks:
     @hookimpl
     def hal_export(self, memory: _SharedMemory) -> Export:

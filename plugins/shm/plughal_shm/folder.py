@@ -16,6 +16,7 @@ from hal.plugin import Descriptor
 from plughal_shm import locks
 
 BUNDLE_SUFFIX = b".bundle"
+SERVER_SUFFIX = b".server"
 #: A finished file has such a name for a moment, on its way to replacing another.
 _DRAFT_SUFFIX = b".draft"
 _NAME_MAX = 255
@@ -27,8 +28,8 @@ def folder_path() -> str:
     return os.path.join(os.path.abspath(os.path.expanduser(parent)), f"plughal-{os.geteuid()}")
 
 
-def file_name(name: str) -> bytes:
-    escaped = name.replace("%", "%25").replace("/", "%2F").encode() + BUNDLE_SUFFIX
+def file_name(name: str, suffix: bytes = BUNDLE_SUFFIX) -> bytes:
+    escaped = name.replace("%", "%25").replace("/", "%2F").encode() + suffix
     if len(escaped) > _NAME_MAX:
         raise ValueError(f"The name {name!r} is too long once each / and % is escaped. Shorten it.")
     return escaped
@@ -116,7 +117,7 @@ class Folder:
     def files(self) -> Iterator[tuple[bytes, int]]:
         """Yield each of our files, with a descriptor that lasts until the next is asked for."""
         for file in map(os.fsencode, os.listdir(self.descriptor)):
-            if file.endswith((BUNDLE_SUFFIX, _DRAFT_SUFFIX)):
+            if file.endswith((BUNDLE_SUFFIX, SERVER_SUFFIX, _DRAFT_SUFFIX)):
                 try:
                     opened = self.open(file)
                 except CorruptDataError:

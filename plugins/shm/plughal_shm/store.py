@@ -1,19 +1,17 @@
 """Named memory: the hooks behind bundles."""
 
-import mmap
 import os
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from hal.plugin import BundleInfo, Bytes, hookimpl
+from hal.errors import CorruptDataError
+from hal.plugin import BundleInfo, Bytes, Export, hookimpl
 from plughal_shm import locks, system
-from plughal_shm.draft import Draft, let_go, no_fork, release_if_displaced, review_holds, sweep
+from plughal_shm.attachments import Attachment, attach, follow
+from plughal_shm.draft import Draft, no_fork, release_if_displaced, review_holds, sweep
 from plughal_shm.folder import BUNDLE_SUFFIX, Folder, bundle_name, file_name, folder_path, is_live
 
-_MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
+_TOKEN = b"bundle"
 
 #: The folders that each process has swept, by process id so that a forked child counts as new.
 _swept: set[tuple[int, str]] = set()
@@ -37,13 +35,23 @@ class StoreHooks:
                     if not replace:
                         folder.refuse_if_taken(file, descriptor)
                     folder.collect(file, descriptor)
-            draft = Draft(folder, file, nbytes, replace)
+            draft = Draft(folder, file, replace)
             try:
-                draft.reserve()
+                draft.extend(nbytes)
             except BaseException:
                 draft.release()
                 raise
             return draft
+
+    @hookimpl
+    def hal_extend(self, draft: Draft, nbytes: int) -> None:
+        with system.explained("extend a bundle", nbytes):
+            draft.extend(nbytes)
+
+    @hookimpl
+    def hal_map(self, draft: Draft, offset: int, nbytes: int) -> Bytes:
+        with system.explained("reserve a part of a bundle", nbytes):
+            return draft.map(offset, nbytes)
 
     @hookimpl
     def hal_write(self, draft: Draft, offset: int, pieces: Sequence[Any]) -> None:
@@ -69,8 +77,24 @@ class StoreHooks:
                     joined = is_live(descriptor) and locks.try_lock(descriptor, locks.READER)
                     if not folder.leads_to(file, os.fstat(descriptor)):
                         continue  # replaced meanwhile
-                    return _map(folder.path, file, descriptor, private) if joined else None
+                    return attach(folder.path, file, descriptor, private) if joined else None
         return None
+
+    @hookimpl
+    def hal_refer(self, array: Bytes) -> Export | None:
+        with system.explained("pass a bundle on"), no_fork:
+            descriptor = array.base.reopen() if isinstance(array.base, Attachment) else None
+        return descriptor and Export(_TOKEN, descriptor)
+
+    @hookimpl
+    def hal_follow(self, export: Export) -> Bytes:
+        if export.token != _TOKEN or export.descriptor is None:
+            raise CorruptDataError(
+                "A bundle arrived without its descriptor. "
+                "If this process has run out of them, raise `ulimit -n`."
+            )
+        with system.explained("map a bundle"), no_fork:
+            return follow(export.descriptor.fileno())
 
     @hookimpl
     def hal_unlink(self, name: str) -> bool:
@@ -93,17 +117,3 @@ class StoreHooks:
     def hal_collect(self) -> int:
         with system.explained("collect dead bundles"):
             return sweep(folder_path())
-
-
-def _map(path: str, file: bytes, locked: int, private: bool) -> Bytes:
-    nbytes = os.fstat(locked).st_size
-    if not nbytes:
-        return np.empty(0, np.uint8)
-    protection = system.READ_WRITE if private else mmap.PROT_READ
-    flags = mmap.MAP_PRIVATE | _MAP_NORESERVE if private else mmap.MAP_SHARED
-    # The data is mapped apart from the lock, so that at exit the reader can let go, and remove
-    # the bundle if it is the last, while its arrays are still safe to use.
-    with open(f"/proc/self/fd/{locked}", "rb", buffering=0) as data:
-        mapping = system.Mapping(data.fileno(), nbytes, protection, flags)
-    weakref.finalize(mapping, let_go, locks.pin(locked, inheritable=True), path, file)
-    return mapping.array()

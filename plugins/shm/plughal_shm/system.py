@@ -19,6 +19,7 @@ from plughal_shm.headroom import format_size
 
 PROT_NONE = 0
 READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 F_ADD_SEALS, F_GET_SEALS = 1033, 1034
 SEAL_SHRINK, SEAL_GROW = 2, 4
 _MFD_CLOEXEC_ALLOW_SEALING = 3
@@ -41,8 +42,8 @@ def _checked(result: int) -> int:
     return result
 
 
-def map_pages(descriptor: int, nbytes: int, protection: int, flags: int) -> int:
-    return _checked(_libc.mmap(0, nbytes, protection, flags, descriptor, 0))
+def map_pages(descriptor: int, nbytes: int, protection: int, flags: int, offset: int = 0) -> int:
+    return _checked(_libc.mmap(0, nbytes, protection, flags, descriptor, offset))
 
 
 def unmap_pages(address: int, nbytes: int) -> None:
@@ -66,8 +67,10 @@ def pidfd(pid: int) -> Descriptor:
 class Mapping:
     """Mapped pages, which stay for as long as this object, or any array over them, does."""
 
-    def __init__(self, descriptor: int, nbytes: int, protection: int, flags: int) -> None:
-        self.address = map_pages(descriptor, nbytes, protection, flags)
+    def __init__(
+        self, descriptor: int, nbytes: int, protection: int, flags: int, offset: int = 0
+    ) -> None:
+        self.address = map_pages(descriptor, nbytes, protection, flags, offset)
         self._nbytes = nbytes
         self._unmap = weakref.finalize(self, unmap_pages, self.address, nbytes)
         # Other exit handlers, and daemon threads, may still use the arrays.
@@ -81,6 +84,11 @@ class Mapping:
 
     def array(self) -> Bytes:
         return np.asarray(self)
+
+    def make_private(self, descriptor: int, offset: int) -> None:
+        """Map the same part of its file here again, copy-on-write."""
+        flags = mmap.MAP_PRIVATE | MAP_NORESERVE
+        Mapping(descriptor, self._nbytes, READ_WRITE, flags, offset).move_to(self.address)
 
     def move_to(self, address: int) -> None:
         """Give these pages away, to take the place of those at `address`."""

@@ -97,7 +97,7 @@ def register(device: Device, array: Bytes) -> Allocation | None:
     nbytes = array.nbytes + -array.nbytes % mmap.PAGESIZE
     info = struct("VkImportMemoryHostPointerInfoEXT", handleType=_HOST, pHostPointer=address)
     try:
-        memory = Allocation(device, nbytes, COPYING, _HOST)
+        memory = Allocation(device, nbytes, COMPUTING if array.flags.writeable else COPYING, _HOST)
         with memory.under_construction():
             allowed = memory.allowed_types & found.memoryTypeBits if memory.size == nbytes else 0
             for memory_type in adapter.memory_types:

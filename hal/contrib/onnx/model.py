@@ -1,0 +1,288 @@
+"""`OnnxModel`."""
+
+import concurrent.futures
+import difflib
+import functools
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, Self
+
+import numpy as np
+
+from hal._checks import check_timeout
+from hal.contrib.onnx.session import STRINGS, Session, unpack_strings
+from hal.contrib.onnx.specs import OnnxSpec, as_argument, as_array, check_shape, spec_from
+from hal.device.checks import as_shape
+from hal.errors import ClosedError, NotFoundError, RemoteError
+from hal.ipc.exceptions import as_own
+from hal.ipc.worker import Worker, spawn
+from hal.shared.arrays import shared_array
+from hal.tree.arrays import Array, Shape
+
+_MOST_REMEMBERED_SHAPES = 1024
+
+
+class OnnxModel:
+    """An ONNX Runtime model, from a path or from bytes.
+
+    If it is `isolated`, it runs in a worker: a crash costs that run, and the next reloads the
+    model. `options` has attributes of `onnxruntime.SessionOptions`, and config entries, whose names
+    have a dot. `run` is thread-safe; the steps, from `input` to `output`, are for one thread.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | bytes,
+        isolated: bool = True,
+        *,
+        providers: Sequence[Any] | None = None,
+        options: Mapping[str, Any] | None = None,
+        call_timeout: float | None = None,
+    ) -> None:
+        if not isinstance(options, Mapping | None):
+            raise TypeError(
+                f"options must be a dict of SessionOptions' attributes, not {options!r}."
+            )
+        if call_timeout is not None and not isolated:
+            raise ValueError("Only an isolated model can be stopped by call_timeout.")
+        source, self._label = _source_of(model)
+        providers = [providers] if isinstance(providers, str) else providers
+        arguments = source, self._label, providers, dict(options or {})
+        self._worker: Worker | None = None
+        self._session: Any = None
+        self._thread: concurrent.futures.ThreadPoolExecutor | None = None
+        if isolated:
+            try:
+                self._worker = spawn(Session, arguments, call_timeout=call_timeout, restart=True)
+            except RemoteError as error:
+                raise as_own(error) from None
+        else:
+            self._session = Session(*arguments)
+        self._call: Callable[..., Any] = self._worker.call if self._worker else self._call_here
+        self._inputs, self._defaulted, self._outputs = (
+            {name: spec_from(name, *rest) for name, *rest in group}
+            for group in self._call("describe")
+        )
+        self._has_strings = any(spec.type == STRINGS for spec in self._outputs.values())
+        #: Each input's name, dtype and shape that have passed the checks as they were.
+        self._passed: set[tuple[str, np.dtype[Any], Shape]] = set()
+        self._buffers: dict[str, Array] = {}
+        self._pending: concurrent.futures.Future[Any] | None = None
+        self._results: dict[str, Any] | None = None
+        self._last_error: BaseException | None = None
+        #: What the last `forward` raised.
+        self._failure: BaseException | None = None
+        self._is_closed = False
+
+    @property
+    def input_names(self) -> list[str]:
+        return list(self._inputs)
+
+    @property
+    def output_names(self) -> list[str]:
+        return list(self._outputs)
+
+    @property
+    def input_specs(self) -> Mapping[str, OnnxSpec]:
+        return MappingProxyType(self._inputs)
+
+    @property
+    def output_specs(self) -> Mapping[str, OnnxSpec]:
+        return MappingProxyType(self._outputs)
+
+    @property
+    def last_error(self) -> BaseException | None:
+        """What the last `run` or `forward` that has ended raised, or None."""
+        if self._pending is not None and self._pending.done():
+            self._collect()
+        return self._last_error
+
+    @property
+    def pid(self) -> int:
+        """The id of the process that runs it. It changes after a crash."""
+        return os.getpid() if self._worker is None else self._worker.pid
+
+    def run(self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None) -> dict[str, Any]:
+        """Return the outputs by name: all of them, or those that are asked for."""
+        try:
+            method, arguments, names = self._request(feeds, outputs)
+            results = self._named(method, self._call(method, *arguments), names)
+        except Exception as error:
+            self._last_error = error
+            raise
+        self._last_error = None
+        return results
+
+    def input(self, name: str, shape: int | Shape | None = None) -> Array:
+        """Return the array that `forward` will read, to be filled in place. It starts as zeros.
+
+        A size that may change needs `shape`. Another shape gives a new array. Do not write to it
+        between `forward` and `wait`; asking for it again waits.
+        """
+        spec, array = self._input_spec(name), self._buffers.get(name)
+        if spec.dtype is None:
+            raise TypeError(f"Input {name!r} is a {spec.type}, which only run() can take.")
+        if shape is not None:
+            check_shape(spec, sizes := as_shape(shape))
+        elif array is not None:
+            sizes = array.shape
+        elif len(sizes := tuple(n for n in spec.shape if isinstance(n, int))) < len(spec.shape):
+            raise ValueError(f"Input {name!r} has the open shape {spec.shape}. Pass shape=.")
+        self._settle(math.inf)
+        if array is None or array.shape != sizes:
+            if spec.type == STRINGS:
+                array = np.full(sizes, "", object)
+            else:
+                array = (np.zeros if self._worker is None else shared_array)(sizes, spec.dtype)
+            self._buffers[name] = array
+        return array
+
+    def write(self, name: str, value: Any) -> None:
+        """Copy a value into an input, which takes its shape."""
+        spec = self._input_spec(name)
+        array = value if spec.dtype is None else as_array(spec, value)
+        self.input(name, np.shape(array) if spec.dtype else None)[...] = array
+
+    def forward(self) -> None:
+        """Start a run on the inputs as they are, after any earlier one, and do not wait for it."""
+        self._settle(math.inf)
+        self._results = None
+        try:
+            method, arguments, names = self._request(self._buffers, None)
+            if self._worker is not None:
+                self._pending = self._worker.submit(method, *arguments)
+            else:
+                self._thread = self._thread or concurrent.futures.ThreadPoolExecutor(1, "hal-onnx")
+                self._pending = self._thread.submit(self._call, method, *arguments)
+        except Exception as error:
+            self._last_error = self._failure = error
+            raise
+        self._name_results = functools.partial(self._named, method, names=names)
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Wait for `forward`, and raise what it did, or TimeoutError after `timeout` seconds."""
+        self._settle(check_timeout("timeout", timeout))
+        if self._failure is not None:
+            raise self._failure
+
+    def output(self, name: str) -> Any:
+        """Wait for `forward`, and return an output. It is the caller's to keep."""
+        _check_known("output", [name], self._outputs)
+        self.wait()
+        if self._results is None:
+            raise RuntimeError(f"There is no output {name!r} yet. Call forward() first.")
+        return self._results[name]
+
+    def close(self) -> None:
+        """Finish what has been started, and unload the model. Outputs stay valid."""
+        self._is_closed = True
+        if self._worker is not None:
+            self._worker.close()
+        if self._thread is not None:
+            self._thread.shutdown()
+        self._session, self._buffers = None, {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        if self._worker is not None:
+            self._worker.__exit__(*exception)
+        self.close()
+
+    def __repr__(self) -> str:
+        ends = f"{', '.join(self._inputs)} -> {', '.join(self._outputs)}"
+        return f"<hal.OnnxModel {ends}, {'closed' if self._is_closed else f'pid {self.pid}'}>"
+
+    def _call_here(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._session, method)(*arguments)
+
+    def _input_spec(self, name: str) -> OnnxSpec:
+        self._check_open()
+        if (spec := self._inputs.get(name) or self._defaulted.get(name)) is None:
+            _check_known("input", [name], self._inputs)
+        assert spec is not None
+        return spec
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise ClosedError(f"{self._label} has been closed. Load it again.")
+
+    def _request(
+        self, feeds: Mapping[str, Any], outputs: Sequence[str] | None
+    ) -> tuple[str, Sequence[Any], Iterable[str]]:
+        """Check a run. Return the session's method, its arguments, and the outputs' names."""
+        self._check_open()
+        if type(feeds) is not dict and not isinstance(feeds, Mapping):
+            raise TypeError(
+                f"feeds must be a dict of {self.input_names}, not {type(feeds).__name__}."
+            )
+        checked = {name: self._checked(name, value) for name, value in feeds.items()}
+        if outputs is None and checked.keys() == self._inputs.keys():
+            return "run_all", [checked[name] for name in self._inputs], self._outputs
+        for name, spec in self._inputs.items():
+            if name not in checked and not spec.type.startswith("optional"):
+                raise ValueError(f"Input {name!r} is missing. The model takes {self.input_names}.")
+        names = [outputs] if isinstance(outputs, str) else list(outputs or self._outputs)
+        _check_known("output", names, self._outputs)
+        return "run", (checked, names), names
+
+    def _checked(self, name: str, value: Any) -> Any:
+        if type(value) is not np.ndarray:
+            return as_argument(self._input_spec(name), value)
+        if (key := (name, value.dtype, value.shape)) in self._passed:
+            return value
+        if (argument := as_argument(self._input_spec(name), value)) is value or (
+            type(argument) is np.ndarray and argument.dtype == value.dtype
+        ):
+            if len(self._passed) > _MOST_REMEMBERED_SHAPES:
+                self._passed.clear()
+            self._passed.add(key)
+        return argument
+
+    def _named(self, method: str, results: Any, names: Iterable[str]) -> dict[str, Any]:
+        is_bare = method == "run_all" and len(self._outputs) == 1
+        named = dict(zip(names, (results,) if is_bare else results))
+        for name in named if self._has_strings else ():
+            if self._outputs[name].type == STRINGS:
+                named[name] = unpack_strings(named[name])
+        return named
+
+    def _settle(self, timeout: float) -> None:
+        if self._pending is not None:
+            limit = None if timeout == math.inf else timeout
+            if not concurrent.futures.wait([self._pending], limit).done:
+                raise TimeoutError(f"{self._label} did not finish in {timeout:g} s. It runs on.")
+            self._collect()
+
+    def _collect(self) -> None:
+        assert self._pending is not None
+        self._last_error = self._failure = self._pending.exception()
+        if self._failure is None:
+            self._results = self._name_results(self._pending.result())
+        self._pending = None
+
+
+def _source_of(model: Any) -> tuple[str | bytes, str]:
+    """Return what a session loads, and what messages call it."""
+    if isinstance(model, bytes | bytearray | memoryview):
+        return (data := bytes(model)), f"The model of {len(data):,} bytes"
+    if not isinstance(model, str | os.PathLike):
+        raise TypeError(f"OnnxModel takes a path or bytes, not {type(model).__name__}.")
+    path = os.path.abspath(os.path.expanduser(os.fsdecode(model)))
+    if not os.path.isfile(path):
+        found = (
+            "is a folder. Name the .onnx file in it" if os.path.isdir(path) else "does not exist"
+        )
+        raise NotFoundError(f"The model {path} {found}.")
+    return path, f"The model {path}"
+
+
+def _check_known(noun: str, names: Iterable[str], known: Mapping[str, OnnxSpec]) -> None:
+    for name in names:
+        if name not in known:
+            close = difflib.get_close_matches(str(name), known, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"It has {list(known)}."
+            raise ValueError(f"The model has no {noun} {name!r}. {hint}")

@@ -1,0 +1,111 @@
+"""An ONNX Runtime session, as a worker serves it: its arguments and results are trees."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hal.errors import BackendUnavailableError, CorruptDataError
+
+STRINGS = "tensor(string)"
+_UNREADABLE = ("InvalidProtobuf", "InvalidGraph", "InvalidArgument", "NoModel", "Fail")
+
+
+def pack_strings(array: Any) -> dict[str, Any]:
+    """NumPy's own string types would lose trailing NULs, and pad all to the longest."""
+    return {"shape": array.shape, "items": array.ravel().tolist()}
+
+
+def unpack_strings(packed: dict[str, Any]) -> Any:
+    return np.array(packed["items"], object).reshape(packed["shape"])
+
+
+class Session:
+    def __init__(
+        self,
+        source: str | bytes,
+        label: str,
+        providers: Sequence[Any] | None,
+        options: Mapping[str, Any],
+    ) -> None:
+        try:
+            import onnxruntime
+        except ImportError as error:
+            raise BackendUnavailableError(
+                f"OnnxModel needs ONNX Runtime ({error}). In a clone of plughal, run "
+                'pip install ".[onnx]".'
+            ) from None
+        known = onnxruntime.get_available_providers()
+        for provider in providers or ():
+            if (name := provider if isinstance(provider, str) else provider[0]) not in known:
+                raise ValueError(f"ONNX Runtime has no provider {name!r}, only {', '.join(known)}.")
+        settings = _settings(onnxruntime, options)
+        try:
+            self._session = session = onnxruntime.InferenceSession(
+                source, settings, providers or ["CPUExecutionProvider"]
+            )
+        except Exception as error:
+            if type(error).__name__ in _UNREADABLE:
+                raise CorruptDataError(
+                    f"{label} is not a model that can be loaded: {error}"
+                ) from None
+            raise RuntimeError(f"{label} could not be loaded: {error}") from None
+        self._label = label
+        self._inputs = [each.name for each in session.get_inputs()]
+        self._outputs = [each.name for each in session.get_outputs()]
+        arguments = (
+            *session.get_inputs(),
+            *session.get_overridable_initializers(),
+            *session.get_outputs(),
+        )
+        self._strings = {each.name for each in arguments if each.type == STRINGS}
+
+    def describe(self) -> list[list[tuple[str, str, list[Any]]]]:
+        """The name, type and shape of each input, each that has a default, and each output."""
+        session = self._session
+        groups = session.get_inputs(), session.get_overridable_initializers(), session.get_outputs()
+        return [[(each.name, each.type, each.shape) for each in group] for group in groups]
+
+    def run_all(self, *values: Any) -> Any:
+        """The usual case, in its cheapest form: each input, in order. A lone output comes bare."""
+        results = self.run(dict(zip(self._inputs, values)), self._outputs)
+        return results[0] if len(results) == 1 else results
+
+    def run(self, feeds: dict[str, Any], outputs: Sequence[str]) -> list[Any]:
+        if strings := self._strings:
+            feeds = {n: unpack_strings(each) if n in strings else each for n, each in feeds.items()}
+        try:
+            results: list[Any] = self._session.run(outputs, feeds)
+        except Exception as error:
+            shapes = {name: getattr(each, "shape", None) for name, each in feeds.items()}
+            kind = ValueError if type(error).__name__ == "InvalidArgument" else RuntimeError
+            raise kind(f"{self._label} failed on inputs of the shapes {shapes}: {error}") from None
+        if strings:
+            return [
+                pack_strings(each) if n in strings else each for n, each in zip(outputs, results)
+            ]
+        return results
+
+
+def _settings(onnxruntime: Any, options: Mapping[str, Any]) -> Any:
+    settings = onnxruntime.SessionOptions()
+    names = [name for name, each in vars(type(settings)).items() if isinstance(each, property)]
+    for name, value in options.items():
+        if "." in name:
+            settings.add_session_config_entry(
+                name, str(int(value) if type(value) is bool else value)
+            )
+            continue
+        if name not in names:
+            close = difflib.get_close_matches(name, names, n=1)
+            hint = f"Did you mean {close[0]!r}?" if close else f"There are {', '.join(names)}."
+            raise ValueError(f"ONNX Runtime has no session option {name!r}. {hint}")
+        current = getattr(settings, name)
+        members = getattr(type(current), "__members__", {})  # an enum's may be given by name
+        try:
+            setattr(settings, name, members.get(value, value) if isinstance(value, str) else value)
+        except TypeError:
+            wanted = " or ".join(members) or type(current).__name__
+            raise TypeError(f"The session option {name} takes {wanted}, not {value!r}.") from None
+    return settings

@@ -1,0 +1,153 @@
+"""Device memory that other processes may import. The pool's own memory is not of that kind."""
+
+import itertools
+import os
+import resource
+import sys
+
+from hal.device.commands import issue
+from hal.device.context import Block, Context, Span
+from hal.device.tensor import Claim
+from hal.device.timeline import Marks
+from hal.plugin import Kind
+
+#: A smaller block is copied for each loan, in less time than the call takes.
+_MOVED_FROM_BYTES = 256 << 10
+#: Each allocation may hold a descriptor, and one message may have to carry them all.
+_MOST_ALLOCATIONS, _PART_OF_THE_LIMIT = 128, 8
+_SMALLEST_ARENA, _MOST_IDLE_ARENAS = 64 << 10, 8
+_serials = itertools.count()
+
+
+class Exportable:
+    """An allocation. It outlasts its block, and even `close`, until importers have let go."""
+
+    _chunk = None
+
+    def __init__(self, context: Context, nbytes: int, kind: Kind) -> None:
+        self._context, self.kind = context, kind
+        self.serial, self.pid = next(_serials), os.getpid()
+        self.base = context.allocate_exportable(nbytes, kind)
+        with context.lock:
+            context.check_open()
+            self.export = context.hooks.hal_export(self.base.memory)
+            self._chunk = self.base.piece[0]
+            context.shares.kept.add(self._chunk)
+
+    def __del__(self) -> None:
+        self._context.shares.kept.discard(self._chunk)
+        if self._context.closed:
+            self._context.tidy()
+
+
+class Life:
+    """Lives for as long as a block over exportable memory is in use on its own device."""
+
+    __slots__ = ("__weakref__", "exportable")
+
+    def __init__(self, exportable: Exportable) -> None:
+        self.exportable = exportable
+
+
+def life_of(block: Block) -> Life | None:
+    life = block.piece[0].borrowed
+    # A forked child has a copy of the memory, but the parent's export.
+    return life if type(life) is Life and life.exportable.pid == os.getpid() else None
+
+
+def _new_block(context: Context, nbytes: int, kind: Kind) -> Block:
+    exportable = Exportable(context, nbytes, kind)
+    with context.lock:
+        context.check_open()
+        piece = context.allocator.adopt(exportable.base.memory, Life(exportable), is_alias=True)
+        return Block(context, piece, nbytes)
+
+
+def take_arena(context: Context, nbytes: int, kind: Kind) -> Block:
+    """Return an exportable block of at least this size, for copies of tensors to travel in."""
+    nbytes = max(nbytes, _SMALLEST_ARENA)
+    with context.lock:
+        for arena in context.arenas:
+            life = life_of(arena)
+            if life and life.exportable.kind == kind and nbytes <= arena.nbytes <= 4 * nbytes:
+                context.arenas.remove(arena)
+                return arena
+    return _new_block(context, nbytes + -nbytes % (1 << nbytes.bit_length() - 4), kind)
+
+
+def keep_arena(context: Context, arena: Block) -> None:
+    """No other process uses it now."""
+    with context.lock:
+        arenas = context.arenas
+        arenas.append(arena)
+        while arenas and (
+            len(arenas) > _MOST_IDLE_ARENAS
+            or sum(each.nbytes for each in arenas) > context.allocator.cache_limit
+        ):
+            del arenas[0]
+
+
+def move_if_worthwhile(claim: Claim) -> None:
+    """Give a tensor exportable memory of its own, once it is lent for the second time."""
+    context, block = claim.context, claim.block
+    if block is None or block.piece[0].borrowed is not None or block.nbytes < _MOVED_FROM_BYTES:
+        return
+    claim.loans += 1
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _PART_OF_THE_LIMIT
+    if claim.loans < 2 or len(context.shares.kept) >= min(most, _MOST_ALLOCATIONS):
+        return
+    nbytes, alone = block.nbytes, object()
+    if sys.getrefcount(block) > sys.getrefcount(alone) + 1:
+        return
+    with context.lock:
+        writers = block.conflicts(0, nbytes, False)
+    context.wait_for_all(writers)
+    if any(command > timeline.sound for timeline, command in writers.items()):
+        return  # the failure stays with the block
+    new = _new_block(context, nbytes, claim.kind)
+    with context.lock:
+        context.check_open()
+        if claim.block is not block:
+            return
+        try:
+            # From here on, other threads wait for the lock to learn which block it is. Whatever
+            # knows where the old one lies (a capture, a table, an export, a held command, another
+            # thread's command in the making) holds a reference to it.
+            claim.block = None
+            if sys.getrefcount(block) == sys.getrefcount(alone):
+                copy_now(context, (block, 0, nbytes), (new, 0, nbytes))
+                block = new
+        finally:
+            claim.block = block
+            if claim.freed:
+                claim.block = None
+
+
+def copy_now(context: Context, source: Span, target: Span) -> None:
+    """Under the lock, queue a copy past the backlog. The caller has the turn, or new memory."""
+    (block, start, stop), (to_block, to, _) = source, target
+    regions = ((block.offset + start, to_block.offset + to, stop - start),)
+    arguments = block.memory, to_block.memory, regions
+    issue(context.exchange_timeline(), (source,), (target,), "hal_copy", arguments)
+
+
+def wait_for_users(context: Context, spans: list[Span], writing: bool, may_skip: bool) -> None:
+    """Wait for all that conflicts with another process's use, and raise a writer's failure.
+
+    With `may_skip`, an event will do the waiting, unless a failure is known.
+    """
+    found: list[tuple[Marks, Marks]] = []
+    with context.lock:
+        context.check_open()
+        for block, start, stop in spans:
+            writers = block.conflicts(start, stop, False)
+            found.append((writers, block.conflicts(start, stop, True) if writing else writers))
+    for writers, users in found:
+        if may_skip and not any(timeline.is_doomed for timeline in writers):
+            continue
+        for timeline, command in (*users.items(), *writers.items()):
+            if command > timeline.finished:
+                context.wait(timeline, command)
+        for timeline, command in writers.items():
+            if timeline.failure is not None:
+                timeline.check(command)

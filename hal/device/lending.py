@@ -1,0 +1,169 @@
+"""Letting another process have tensors: as a loan until it replies, or as copies to take away.
+
+A tensor that has exportable memory is lent where it lies. Any other is copied, on its device, into
+an *arena*, and after a loan is copied back.
+"""
+
+import contextlib
+from typing import Any, TypeAlias
+
+from hal.device.allocator import GRAIN
+from hal.device.backlog import Entry, Lane
+from hal.device.commands import order, wait_for_others
+from hal.device.context import Block, Context, Span
+from hal.device.exportable import (
+    Life,
+    copy_now,
+    keep_arena,
+    life_of,
+    move_if_worthwhile,
+    take_arena,
+    wait_for_users,
+)
+from hal.device.tensor import Tensor
+from hal.errors import HalError
+from hal.plugin import Kind
+
+#: Where another process finds a tensor's bytes, if it has any: an allocation, and an offset.
+Place: TypeAlias = tuple[Life, int] | None
+
+#: In place of a thread, as the user of a turn.
+_ANOTHER_PROCESS = -1
+
+
+class Loan:
+    """Some tensors of one device. Later commands on them are held back until `end`."""
+
+    _turn: Lane | None = None
+    #: A token for the event after which the tensors are ready, if they may not be yet.
+    event_token: bytes | None = None
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        #: Each copied span, and its copy.
+        self._copies: list[tuple[Span, Span]] = []
+        self._arenas: list[Block] = []
+        self._event: Any = None
+
+    def lend(self, tensors: list[Tensor], by_event: bool) -> list[Place]:
+        context = self._context
+        for tensor in tensors:
+            move_if_worthwhile(tensor._claim)
+        places, spans = self._place(tensors, may_stay=True)
+        by_event = by_event and "hal_export_event" in context.hooks.present
+        self._take_turn(Entry(None, (), spans))
+        wait_for_users(context, spans, True, may_skip=by_event)
+        if by_event:
+            with context.lock:
+                self._copy_out()
+                order(timeline := context.exchange_timeline(), (), spans)
+                if timeline.queued > timeline.finished:
+                    self._event, self.event_token = context.hooks.hal_export_event(timeline.handle)
+        elif self._copies:
+            self._copy_out_and_wait()
+        return places
+
+    def give(self, tensors: list[Tensor]) -> list[Place]:
+        """Copy them all. They are then free again, and `end` only takes the arenas back."""
+        places, spans = self._place(tensors, may_stay=False)
+        try:
+            self._take_turn(Entry(None, spans))
+            wait_for_users(self._context, spans, False, may_skip=False)
+            self._copy_out_and_wait()
+        finally:
+            self._copies = []
+            self._end_turn()
+        return places
+
+    def end(self, is_returned: bool) -> None:
+        """Without `is_returned`, the other process may still be writing to what it was given."""
+        try:
+            if is_returned and self._arenas:
+                with contextlib.suppress(HalError):  # the device's next command will report it
+                    self._copy_back()
+        finally:
+            self._copies, self._arenas, self._event = [], [], None
+            self._end_turn()
+
+    def __del__(self) -> None:
+        self._end_turn()
+
+    def _place(self, tensors: list[Tensor], may_stay: bool) -> tuple[list[Place], list[Span]]:
+        """Return where each will be found, and the bytes that must be left alone meanwhile."""
+        places: list[Place] = []
+        spans: list[Span] = []
+        #: Tensors of one block may overlap, so they are copied as one range.
+        hulls: dict[Kind, dict[Block, list[int]]] = {}
+        copied: list[tuple[int, Span]] = []
+        for tensor in tensors:
+            span = tensor._span()
+            if span is not None and may_stay and (life := life_of(span[0])):
+                places.append((life, span[1]))
+                spans.append(span)
+                continue
+            if span is not None:
+                block, start, stop = span
+                hull = hulls.setdefault(tensor.kind, {}).setdefault(block, [start, stop])
+                hull[:] = min(hull[0], start), max(hull[1], stop)
+                copied.append((len(places), span))
+            places.append(None)
+        if copied:
+            shifts: dict[Block, tuple[Life, int]] = {}
+            for kind, ranges in hulls.items():
+                shifts |= self._plan_copies(kind, ranges)
+            for index, (block, start, _) in copied:
+                life, shift = shifts[block]
+                places[index] = life, start + shift
+            spans += [original for original, _ in self._copies]
+        return places, spans
+
+    def _plan_copies(
+        self, kind: Kind, ranges: dict[Block, list[int]]
+    ) -> dict[Block, tuple[Life, int]]:
+        end, shifts = 0, {}
+        for block, (start, stop) in ranges.items():
+            shifts[block] = end - (start - start % GRAIN)  # which keeps its alignment
+            end = stop + shifts[block] + -stop % GRAIN
+        self._arenas.append(arena := take_arena(self._context, end, kind))
+        for block, (start, stop) in ranges.items():
+            copy = arena, start + shifts[block], stop + shifts[block]
+            self._copies.append(((block, start, stop), copy))
+        life = life_of(arena)
+        assert life is not None
+        return {block: (life, shift) for block, shift in shifts.items()}
+
+    def _take_turn(self, entry: Entry) -> None:
+        context = self._context
+        if context.shares.live:
+            wait_for_others(context, context.default_timeline(), entry.reads, entry.writes)
+        self._turn = Lane(_ANOTHER_PROCESS)
+        context.backlog.take_turn(self._turn, None, entry)
+
+    def _end_turn(self) -> None:
+        if (turn := self._turn) is not None:
+            self._context.backlog.end_turn(turn)
+            self._turn = None
+            turn.entries.clear()
+
+    def _copy_out(self) -> None:
+        self._context.check_open()
+        for original, copy in self._copies:
+            copy_now(self._context, original, copy)
+
+    def _copy_out_and_wait(self) -> None:
+        with self._context.lock:
+            self._copy_out()
+        wait_for_users(self._context, [copy for _, copy in self._copies], False, may_skip=False)
+
+    def _copy_back(self) -> None:
+        context = self._context
+        with context.lock:
+            context.check_open()
+            copies = self._copies
+            for original, copy in copies:
+                copy_now(context, copy, original)
+            arenas, self._arenas, self._copies = self._arenas, [], []
+            for arena in arenas:
+                keep_arena(context, arena)
+        if shared := [original for original, _ in copies if original[0].shares]:
+            wait_for_users(context, shared, False, may_skip=False)  # as their library will not

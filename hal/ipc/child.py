@@ -1,0 +1,68 @@
+"""The worker's side: make the object, then answer calls until the caller hangs up."""
+
+import ctypes
+import math
+import os
+import pickle
+import signal
+import sys
+from typing import Any, NoReturn
+
+from hal.errors import ClosedError, NotFoundError
+from hal.ipc.link import START, Link
+from hal.ipc.session import Session
+from hal.plugin.discovery import adopt_host, host_hooks
+
+_PR_SET_PDEATHSIG = 1
+
+
+class _Child(Session):
+    def control(self, kind: int, tree: Any) -> Any:
+        if kind != START:
+            return super().control(kind, tree)
+        factory, args, kwargs = pickle.loads(tree)
+        self.target = factory(*args, **kwargs)
+        return None
+
+    def run(self) -> None:
+        try:
+            while True:
+                if (request := self.receive(math.inf)) is not None:
+                    self.answer(request)
+        except ClosedError:
+            pass
+        except SystemExit as exit:
+            _exit_now(exit.code)
+
+
+def _exit_now(code: object) -> NoReturn:
+    """A caller is waiting, and an orderly exit can take seconds or wait for threads for ever."""
+    try:
+        if not isinstance(code, int | None):
+            print(code, file=sys.stderr)
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(code & 0xFF if isinstance(code, int) else int(code is not None))
+
+
+def main(host: str, address: str, parent: str) -> None:
+    """The worker process's program."""
+    # By the kernel, since a method may never let Python run again.
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != int(parent):
+        return
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(line_buffering=True)  # or a crash would lose its last words
+    adopt_host(host)
+    hooks = host_hooks()
+    try:
+        link = Link(hooks, hooks.hal_connect(address), "the caller", is_server=True)
+    except NotFoundError:
+        return  # closed while this process was starting
+    child = _Child(link, None)
+    try:
+        child.run()
+    finally:
+        child.close()

@@ -1,0 +1,171 @@
+"""The leaves of a message that do not travel in its slot.
+
+Each leaves an empty array in its place, and is described by a tuple: what it is, its index among
+the message's arrays, and its details. `ledger` adds what a link needs, and `resolver` reads them.
+"""
+
+from collections.abc import Container, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hal.device.context import Context
+from hal.device.lending import Loan
+from hal.device.spec import Bounded
+from hal.device.tensor import Tensor
+from hal.ipc.remote import Kept, RemoteObject, Token
+from hal.plugin import Export
+from hal.tree.arrays import Array, DeviceArray
+from hal.tree.flatten import Flat
+from hal.tree.mappings import Mapping, mapping_of
+from hal.tree.ties import address_of
+
+#: What a leaf may be. FROZEN is a bundle's array that had to be copied.
+ARRAY, FROZEN, TENSOR, KEPT, HANDLE, EXPORT = range(6)
+#: What it may lie in.
+BUNDLE, SHARED, DEVICE = range(3)
+
+_MOST_MAPPINGS = 64
+_PLACEHOLDER = np.empty(0, np.uint8)
+
+
+class Exported:
+    """A leaf that carries an export as it is, for an isolated device's hooks."""
+
+    def __init__(self, export: Export) -> None:
+        self.export = export
+
+
+class _Opaque(DeviceArray):
+    def __init__(self, item: object) -> None:
+        self.item = item
+
+    def _place(self) -> Hashable:
+        return id(self.item)
+
+
+def as_leaf(item: object) -> DeviceArray | None:
+    return _Opaque(item) if isinstance(item, Kept | RemoteObject | Exported) else None
+
+
+class Source(NamedTuple):
+    """Memory that leaves lie in."""
+
+    kind: int
+    #: Its death means that the peer should let go.
+    life: Any
+    #: None if the link was thought to have shared it already.
+    export: Export | None
+    #: What must be kept until the peer has let go.
+    hold: object = None
+
+
+class References:
+    def __init__(self) -> None:
+        self.leaves: list[tuple[Any, ...]] = []
+        #: By a number that no other memory of this process has.
+        self.sources: dict[int, Source] = {}
+        #: By index: tensors until they are lent or given, and then the rest.
+        self.tensors: dict[int, Tensor] = {}
+        self.objects: dict[int, Kept | Token | Exported] = {}
+        self.devices: list[Any] = []
+        self.events: list[tuple[str, str]] = []
+        self._loans: list[Loan] = []
+
+    @classmethod
+    def taken_from(cls, flat: Flat, known: Container[int]) -> "References | None":
+        """`known` has the sources that the link has shared, which saves exporting them."""
+        found, arrays = cls(), flat.arrays
+        for index, leaf in enumerate(arrays):
+            if type(leaf) is np.ndarray:
+                mapping = leaf.base is not None and mapping_of(leaf)
+                if not (mapping and found._add_array(index, leaf, mapping, known)):
+                    continue
+            elif isinstance(leaf, Tensor):
+                _check_tensor(leaf, flat, index)
+                found.tensors[index] = leaf
+            elif isinstance(leaf, _Opaque):
+                item: Any = leaf.item
+                found.objects[index] = item._live_token() if type(item) is RemoteObject else item
+            else:
+                leaf._check_host_access("sent", flat.path(index))
+            arrays[index] = _PLACEHOLDER
+        return found if found.leaves or found.tensors or found.objects else None
+
+    def _add_array(self, index: int, array: Array, mapping: Mapping, known: Container[int]) -> bool:
+        if mapping.export is None or not array.size or array.dtype.hasobject:
+            return False
+        number = 2 * mapping.serial
+        if number not in self.sources:
+            has_room = len(self.sources) < _MOST_MAPPINGS
+            export = mapping.export() if has_room and number not in known else None
+            if export is None and not (has_room and number in known):
+                if not mapping.is_constant:
+                    raise ValueError(
+                        f"A call can carry {_MOST_MAPPINGS} shared arrays and bundles, with any "
+                        "number of views of each. Make one large array, and pass parts of it."
+                    )
+                self.leaves.append((FROZEN, index))
+                return False
+            self.sources[number] = Source(
+                BUNDLE if mapping.is_constant else SHARED, mapping, export
+            )
+        offset = address_of(array) - mapping.address
+        layout = array.dtype, array.shape, array.strides, array.flags.writeable
+        self.leaves.append((ARRAY, index, number, offset, *layout))
+        return True
+
+    def hand_over(self, is_loan: bool, by_event: bool = False) -> None:
+        """Wait for the tensors, and lend them or copy them, until `take_back`."""
+        groups: dict[Context, dict[int, Tensor]] = {}
+        for index, tensor in self.tensors.items():
+            groups.setdefault(tensor._claim.context, {})[index] = tensor
+        self.tensors = {}
+        # In one order, or two calls could each hold a device's tensors that the other waits for.
+        for context in sorted(groups, key=id) if len(groups) > 1 else groups:
+            tensors, name = list(groups[context].values()), context.info.id
+            self._loans.append(loan := Loan(context))
+            places = loan.lend(tensors, by_event) if is_loan else loan.give(tensors)
+            for (index, tensor), place in zip(groups[context].items(), places):
+                number, offset = -1, 0
+                if place is not None:
+                    life, offset = place
+                    memory = life.exportable
+                    number = 2 * memory.serial + 1
+                    self.sources[number] = Source(DEVICE, life, memory.export, memory)
+                self.leaves.append((TENSOR, index, number, offset, *_form_of(tensor), name))
+            self.devices.append(tensors[0]._claim.device)
+            if loan.event_token is not None:
+                self.events.append((name, loan.event_token.hex()))
+
+    def take_back(self, is_returned: bool) -> None:
+        """It may be called again after Ctrl-C, or by two threads."""
+        for loan in self._loans:
+            loan.end(is_returned)
+        self._loans = []
+        self.sources, self.objects, self.devices = {}, {}, []
+
+
+def _check_tensor(tensor: Tensor, flat: Flat, index: int) -> None:
+    claim = tensor._claim
+    if claim.freed or claim.context.refusal is not None:
+        tensor._check_live(flat.path(index))
+    if claim.linked is not None:
+        raise TypeError(
+            f"{flat.path(index)} is an index table, whose addresses mean nothing in another "
+            "process. Pass its tensors, and make a table there."
+        )
+    if "hal_export" not in claim.context.hooks.present:
+        raise TypeError(
+            f"{flat.path(index)} is on {claim.context.info.id}, which cannot share memory between "
+            "processes. Pass its .numpy() instead."
+        )
+
+
+def _form_of(tensor: Tensor) -> tuple[Any, ...]:
+    """Its dtype, shape, kind and order. A bound is written as its complement."""
+    if type(tensor) is Tensor:
+        return tensor._dtype, tensor._shape, tensor._claim.kind, "C"
+    spec = tensor.spec
+    shape = tuple(~size.bound if isinstance(size, Bounded) else size for size in spec.shape)
+    return spec.dtype, shape, spec.kind, spec.order

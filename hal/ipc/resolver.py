@@ -1,0 +1,164 @@
+"""Turning the references in a message into arrays, tensors and objects."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from hal.device.receiving import Imported, copies_of, follow_event, tensor_at
+from hal.device.selection import device_for
+from hal.device.spec import Bounded, TensorSpec
+from hal.device.tensor import Tensor
+from hal.errors import ClosedError, CorruptDataError
+from hal.ipc.ledger import FORGET, READ, RELEASE, Ledger
+from hal.ipc.references import (
+    ARRAY,
+    BUNDLE,
+    DEVICE,
+    EXPORT,
+    FROZEN,
+    HANDLE,
+    KEPT,
+    SHARED,
+    TENSOR,
+    Exported,
+)
+from hal.ipc.remote import Token
+from hal.plugin import Descriptor, Export
+from hal.plugin.discovery import host_hooks
+from hal.shared.arrays import bundle_bytes, import_shared
+from hal.tree.dtypes import decode_dtype
+from hal.tree.packed import MALFORMED
+from hal.tree.text import from_json
+
+_CACHED_BYTES = 4096
+_OPENERS: dict[int, Callable[[Export], Any]] = {
+    BUNDLE: lambda export: bundle_bytes(host_hooks().hal_follow(export)),
+    SHARED: import_shared,
+    DEVICE: Imported,
+}
+
+
+class Resolver:
+    def __init__(self, ledger: Ledger, objects: dict[int, object] | None) -> None:
+        self._ledger = ledger
+        #: The objects that a server keeps for this client. None on a client's side.
+        self._objects = objects
+        self._sources: dict[int, Any] = {}
+        #: On a server's side, the tensors of the last message, which it must give back.
+        self.borrowed: list[Tensor] | None = None
+        #: On a client's side, makes a handle from a token and the name of a type.
+        self.make_handle: Callable[[Token, str], object] | None = None
+
+    def resolve(self, descriptors: Sequence[Descriptor], text: bytes, arrays: list[Any]) -> None:
+        """Replace the placeholders among `arrays`."""
+        try:
+            news, new, leaves, events = (_cached if len(text) < _CACHED_BYTES else _parse)(text)
+        except MALFORMED as error:
+            raise _damaged(error) from error
+        objects = self._objects
+        sources = {} if objects is None else self._sources
+        for what, number in news:
+            if what == FORGET:
+                sources.pop(number, None)
+            elif what == RELEASE and objects is not None:
+                objects.pop(number, None)
+        for number, kind, token, place in new:
+            if number not in sources:
+                sources[number] = _OPENERS[kind](_export(token, place, descriptors))
+        tensors: dict[int, Tensor] = {}
+        try:
+            for what, index, *details in leaves:
+                if what == TENSOR:
+                    number, offset, spec, name = details
+                    device = (objects is None and self._ledger.devices.get(name)) or None
+                    if device is None or device._context.refusal is not None:
+                        device = device_for(name)
+                    source = None if number < 0 else sources[number]
+                    arrays[index] = tensors[index] = tensor_at(device, source, offset, spec)
+                elif what == ARRAY:
+                    number, offset, dtype, shape, strides, is_writable = details
+                    arrays[index] = array = np.ndarray(
+                        shape, dtype, sources[number], offset, strides
+                    )
+                    if not is_writable:
+                        array.flags.writeable = False
+                elif what == FROZEN:
+                    arrays[index].flags.writeable = False
+                elif what == EXPORT:
+                    arrays[index] = Exported(_export(*details, descriptors))  # type: ignore[call-arg]
+                else:
+                    arrays[index] = self._object(what, *details)
+        except (AttributeError, LookupError, OverflowError, ValueError) as error:
+            raise _damaged(error) from error
+        if tensors:
+            self._take(tensors, events, arrays)
+
+    def close(self) -> None:
+        self._sources.clear()
+        self.make_handle = self.borrowed = None
+        if self._objects is not None:
+            self._objects.clear()
+
+    def _take(self, tensors: dict[int, Tensor], events: Any, arrays: list[Any]) -> None:
+        found = list(tensors.values())
+        if self._objects is None:
+            self._ledger.tell(READ)  # the server keeps their memory until it hears
+            for index, copy in zip(tensors, copies_of(found)):
+                arrays[index] = copy
+            return
+        for tensor in found:
+            tensor._claim.lent = tensor._span()
+        self.borrowed = found
+        for name, token in events:
+            if ordered := [tensor for tensor in found if tensor.device.info.id == name]:
+                follow_event(ordered[0].device, token, ordered)
+
+    def _object(self, what: int, token: int, type_name: str = "") -> object:
+        if what == KEPT and self.make_handle is not None:
+            return self.make_handle(Token(token, self._ledger), type_name)
+        if what != HANDLE or self._objects is None:
+            raise ValueError("a leaf is of an unknown kind")
+        if token not in self._objects:
+            raise ClosedError("The server has no object for a handle in this call. Get a new one.")
+        return self._objects[token]
+
+
+def _export(token: bytes, place: int, descriptors: Sequence[Descriptor]) -> Export:
+    return Export(token, descriptors[place] if 0 <= place < len(descriptors) else None)
+
+
+def _parse(text: bytes) -> tuple[Any, ...]:
+    news, new, leaves, events = from_json(text)
+    if not {kind for _, kind, _, _ in new} <= _OPENERS.keys():
+        raise ValueError("some memory is of an unknown kind")
+    return (
+        [(what, int(number)) for what, number in news],
+        [(int(number), kind, bytes.fromhex(token), int(at)) for number, kind, token, at in new],
+        [(what, int(index), *_details(what, *rest)) for what, index, *rest in leaves],
+        [(name, bytes.fromhex(token)) for name, token in events],
+    )
+
+
+_cached = functools.lru_cache(maxsize=256)(_parse)
+
+
+def _details(what: int, *details: Any) -> tuple[Any, ...]:
+    if what == TENSOR:
+        number, offset, dtype, shape, kind, order, name = details
+        sizes = [size if size >= 0 else Bounded(~size) for size in shape]
+        spec = TensorSpec(sizes, decode_dtype(dtype), kind, order or "C")
+        return int(number), int(offset), spec, str(name)
+    if what == ARRAY:
+        number, offset, dtype, shape, strides, is_writable = details
+        shape, strides = tuple(map(int, shape)), tuple(map(int, strides))
+        return int(number), int(offset), decode_dtype(dtype), shape, strides, is_writable
+    if what == EXPORT:
+        token, place = details
+        return bytes.fromhex(token), int(place)
+    return (int(details[0]), *map(str, details[1:2])) if details else ()
+
+
+def _damaged(error: Exception) -> CorruptDataError:
+    return CorruptDataError(f"A message refers to something in a way that is not valid: {error!r}.")

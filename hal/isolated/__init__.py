@@ -1,0 +1,1 @@
+"""Running any backend in a process of its own."""

@@ -1,0 +1,91 @@
+"""Carrying an isolated device's commands to its process, in batches, and its answers back."""
+
+import contextlib
+import pickle
+from collections import deque
+from collections.abc import Iterator
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from hal.errors import ClosedError, DeviceLostError, HalError, RemoteError, WorkerDiedError
+from hal.ipc.calls import failure_of
+from hal.ipc.exceptions import as_own
+from hal.ipc.link import RESULT, Received
+from hal.ipc.worker import Worker
+
+_BATCH_COMMANDS = 64
+_CLOSE_SECONDS = 5.0
+
+
+class Courier:
+    """`ask_later` and `answer` are for any thread. The rest is under the device's lock."""
+
+    def __init__(self, worker: Worker, name: str) -> None:
+        self._worker, self._client, self._name = worker, worker._client, name
+        #: The commands that are not known to have been sent, with the number of the first.
+        self._batch: tuple[int, list[tuple[Any, ...]]] = 0, []
+        #: The events that have been dropped. Finalizers add to it.
+        self.dropped: deque[int] = deque()
+        #: While a capture is being recorded, its commands.
+        self.captured: list[tuple[Any, ...]] | None = None
+
+    def queue(self, *command: Any) -> None:
+        if self.captured is not None:
+            self.captured.append(command)
+            return
+        self._batch[1].append(command)
+        if len(self._batch[1]) >= _BATCH_COMMANDS:
+            self.flush()
+
+    def flush(self) -> None:
+        first, commands = self._batch
+        # A finalizer may have come in the middle of this very thread's use of the client.
+        if commands and not self._client.is_reentered():
+            while self.dropped:
+                commands.append(("_forget", self.dropped.pop()))
+            self.ask_later("run", first, pickle.dumps(commands))
+            self._batch = first + len(commands), []
+
+    def release(self, *command: Any) -> None:
+        with contextlib.suppress(DeviceLostError):  # a lost device must still close
+            self._batch[1].append(command)
+            self.flush()
+
+    def ask(self, method: str, *arguments: Any) -> Any:
+        self.flush()
+        with self._explained():
+            return self._client.call(method, arguments, {})
+
+    def ask_later(self, method: str, *arguments: Any) -> SimpleQueue[Received]:
+        with self._explained():
+            return self._client.post(method, *arguments)
+
+    def answer(self, mailbox: SimpleQueue[Received], timeout: float) -> tuple[Any] | None:
+        """Return the result, in a tuple, or None if it did not come in time."""
+        try:
+            reply = mailbox.get(timeout=timeout)
+        except Empty:
+            return None
+        if reply[0] == RESULT:
+            return (reply[3],)
+        with self._explained():
+            raise failure_of(reply)
+
+    def close(self) -> None:
+        with contextlib.suppress(HalError, RuntimeError):
+            self.flush()
+            self.ask_later("close")
+        self._worker.close(_CLOSE_SECONDS)
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (ClosedError, WorkerDiedError) as error:
+            cause = str(error).partition(" before")[0].partition(" during")[0].partition(".")[0]
+            raise DeviceLostError(
+                f"The process of {self._name} has ended ({cause}), and its tensors are lost. "
+                "Open the device again."
+            ) from None
+        except RemoteError as error:
+            raise as_own(error) from None

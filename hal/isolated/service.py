@@ -1,0 +1,159 @@
+"""An isolated device's process: the real backend, with its handles known by number."""
+
+import contextlib
+import pickle
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from hal.config import Choice
+from hal.device.selection import choose
+from hal.errors import DeviceLostError, HalError
+from hal.ipc.references import Exported
+from hal.plugin import Bytes, DeviceInfo, Kind, Limits, Memory, Reflected, Region
+
+
+class Traits(NamedTuple):
+    info: DeviceInfo
+    limits: Limits
+    hooks: frozenset[str]
+    kernel_forms: tuple[str, ...]
+    #: Is "device" memory mapped?
+    is_unified: bool
+
+
+class Service:
+    """Its public methods answer the proxy. The rest are the commands of a batch."""
+
+    def __init__(self, choice: Choice | None) -> None:
+        self._hooks, self._info = choose(choice)
+        self._limits = self._hooks.hal_open(self._info) or Limits()
+        self._handles: dict[int, Any] = {}
+        #: The shared memory under, or beside, each allocation that the client has a view of.
+        self._shared: dict[int, Bytes] = {}
+        self._commands_run = 0
+        #: Nobody waits for a batch, so what follows one that failed cannot be trusted.
+        self._failure: BaseException | None = None
+
+    def traits(self) -> bytes:
+        hooks = self._hooks
+        probe = hooks.hal_alloc(256, "device", False)
+        is_unified = probe.view is not None and probe.coherent and "hal_register" in hooks.present
+        hooks.hal_free(probe)
+        forms = hooks.owner.kernel_forms
+        return pickle.dumps(Traits(self._info, self._limits, hooks.present, forms, is_unified))
+
+    def run(self, first: int, batch: bytes) -> None:
+        """`first` numbers its first command. A batch may come again, longer, after Ctrl-C."""
+        for name, *arguments in pickle.loads(batch)[self._commands_run - first :]:
+            self._commands_run += 1
+            if self._failure is None:
+                try:
+                    getattr(self, name)(*arguments)
+                except Exception as error:
+                    self._failure = error
+
+    def check(self) -> None:
+        if (error := self._failure) is not None:
+            raise DeviceLostError(
+                f"{self._info.id} failed to queue a command ({type(error).__name__}: {error}). "
+                "Open it again."
+            ) from error
+
+    def sync(self, event: int, timeout: float) -> bool:
+        self.check()
+        # An event that a finalizer recorded may still be waiting in the proxy's batch.
+        return event in self._handles and self._hooks.hal_sync(self._handles[event], timeout)
+
+    def alloc(
+        self, number: int, nbytes: int, kind: Kind, exportable: bool, shared: "Bytes | None"
+    ) -> tuple[int | None, bool]:
+        """Return its address, and whether it is `shared` itself. Other host memory mirrors that."""
+        hooks, memory = self._hooks, None
+        if shared is not None and not exportable and "hal_register" in hooks.present:
+            memory = hooks.hal_register(shared)
+        is_direct = memory is not None
+        self._handles[number] = memory = memory or hooks.hal_alloc(nbytes, kind, exportable)
+        if shared is not None and (is_direct or kind == "host"):
+            self._shared[number] = shared
+        return memory.address, is_direct
+
+    def invalidate(self, number: int, offset: int, nbytes: int) -> None:
+        self.check()
+        memory, part = self._handles[number], slice(offset, offset + nbytes)
+        if not memory.coherent:
+            self._hooks.hal_invalidate(memory, offset, nbytes)
+        self._shared[number][part] = memory.view[part]
+
+    def layout(self, arguments: bytes) -> list[int] | None:
+        order = self._hooks.hal_layout(*pickle.loads(arguments))
+        return None if order is None else list(order)
+
+    def kernel(self, number: int, program: bytes) -> bytes:
+        self._handles[number] = kernel = self._hooks.hal_kernel(pickle.loads(program))
+        return pickle.dumps(kernel.interface if isinstance(kernel, Reflected) else None)
+
+    def capture(self, number: int, commands: bytes) -> None:
+        def record(stream: Any) -> None:
+            self._handles[number] = stream
+            for name, *arguments in pickle.loads(commands):
+                getattr(self, name)(*arguments)
+
+        self.check()
+        self._handles[number] = self._hooks.hal_capture(record)
+
+    def export(self, number: int) -> Exported:
+        return Exported(self._hooks.hal_export(self._handles[number]))
+
+    def take(self, number: int, exported: Exported) -> tuple[int, int | None]:
+        self._handles[number] = memory = self._hooks.hal_import(exported.export)
+        return memory.nbytes, memory.address
+
+    def close(self) -> None:
+        with contextlib.suppress(HalError):
+            if self._failure is None and not any(
+                isinstance(each, Memory) for each in self._handles.values()
+            ):
+                self._hooks.hal_close()
+
+    def _free(self, number: int) -> None:
+        self._hooks.hal_free(self._handles.pop(number))
+        self._shared.pop(number, None)
+
+    def _flush(self, number: int, offset: int, nbytes: int) -> None:
+        memory, part = self._handles[number], slice(offset, offset + nbytes)
+        memory.view[part] = self._shared[number][part]
+        if not memory.coherent:
+            self._hooks.hal_flush(memory, offset, nbytes)
+
+    def _copy(self, stream: int, source: int, target: int, regions: Sequence[Region]) -> None:
+        handles = self._handles
+        self._hooks.hal_copy(handles[stream], handles[source], handles[target], regions)
+
+    def _fill(self, stream: int, target: int, offset: int, nbytes: int, word: int) -> None:
+        self._hooks.hal_fill(self._handles[stream], self._handles[target], offset, nbytes, word)
+
+    def _barrier(self, stream: int) -> None:
+        self._hooks.hal_barrier(self._handles[stream])
+
+    def _stream(self, number: int) -> None:
+        self._handles[number] = self._hooks.hal_stream()
+
+    def _drop(self, number: int) -> None:
+        self._hooks.hal_drop(self._handles.pop(number))
+
+    def _record(self, stream: int, number: int) -> None:
+        self._handles[number] = self._hooks.hal_record(self._handles[stream])
+
+    def _forget(self, number: int) -> None:
+        self._handles.pop(number, None)
+
+    def _wait(self, stream: int, event: int) -> None:
+        self._hooks.hal_wait(self._handles[stream], self._handles[event])
+
+    def _launch(self, stream: int, kernel: int, size: Any, bindings: Any, scalars: Any) -> None:
+        handles = self._handles
+        bound: Any = [(handles[memory], *rest) for memory, *rest in bindings]
+        self._hooks.hal_launch(handles[stream], handles[kernel], size, bound, scalars)
+
+    def _replay(self, stream: int, recording: int) -> None:
+        self._hooks.hal_replay(self._handles[stream], self._handles[recording])

@@ -1,0 +1,66 @@
+"""A reader's mapping of a bundle, and passing that to another process."""
+
+import mmap
+import os
+import resource
+import stat
+import weakref
+
+import numpy as np
+
+from hal.errors import CorruptDataError
+from hal.plugin import Bytes, Descriptor
+from plughal_shm import locks, system
+from plughal_shm.draft import let_go
+from plughal_shm.folder import BUNDLE_SUFFIX
+
+#: A mapping cannot be turned back into a descriptor, and the bundle may lose its name. So one is
+#: kept for a bundle that would be slow to copy, as long as that takes a small part of the limit.
+_KEPT_FROM_BYTES = 1 << 20
+_PART_OF_THE_LIMIT = 8
+_keeping: "weakref.WeakSet[Attachment]" = weakref.WeakSet()
+
+
+class Attachment(system.Mapping):
+    def __init__(self, path: str, file: bytes, locked: int, private: bool) -> None:
+        self._path, self._status = os.path.join(os.fsencode(path), file), os.fstat(locked)
+        protection = system.READ_WRITE if private else mmap.PROT_READ
+        flags = mmap.MAP_PRIVATE | system.MAP_NORESERVE if private else mmap.MAP_SHARED
+        # The data is mapped apart from the lock, so that at exit the reader can let go, and remove
+        # the bundle if it is the last, while its arrays are still safe to use.
+        data = Descriptor(os.open(f"/proc/self/fd/{locked}", os.O_RDONLY))
+        super().__init__(data.fileno(), self._status.st_size, protection, flags)
+        weakref.finalize(self, let_go, locks.pin(locked, inheritable=True), path, file)
+        self._kept = None
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _PART_OF_THE_LIMIT
+        if not private and self._status.st_size >= _KEPT_FROM_BYTES and len(_keeping) < most:
+            self._kept = data
+            _keeping.add(self)
+
+    def reopen(self) -> Descriptor | None:
+        if self._kept is not None:
+            return Descriptor(os.dup(self._kept.fileno()))
+        try:
+            found = Descriptor(os.open(self._path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK))
+        except OSError:
+            return None
+        return found if os.path.samestat(os.fstat(found.fileno()), self._status) else None
+
+
+def attach(path: str, file: bytes, locked: int, private: bool) -> Bytes:
+    if not os.fstat(locked).st_size:
+        return np.empty(0, np.uint8)
+    return Attachment(path, file, locked, private).array()
+
+
+def follow(descriptor: int) -> Bytes:
+    """Become a reader of the bundle that another process has opened."""
+    link = f"/proc/self/fd/{descriptor}"
+    path, file = os.path.split(os.readlink(link.encode()).removesuffix(b" (deleted)"))
+    status = os.fstat(descriptor)
+    is_bundle = file.endswith(BUNDLE_SUFFIX)
+    if not (is_bundle and stat.S_ISREG(status.st_mode) and status.st_uid == os.geteuid()):
+        raise CorruptDataError("The descriptor that arrived is not one of this user's bundles.")
+    with Descriptor(os.open(link, os.O_RDONLY)) as own:
+        locks.try_lock(own, locks.READER)  # if it is being collected, the memory is still good
+        return attach(os.fsdecode(path), file, own, private=False)

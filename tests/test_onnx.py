@@ -1,0 +1,239 @@
+"""ONNX Runtime models, against sessions of the test's own."""
+
+import concurrent.futures
+import os
+import signal
+
+import numpy as np
+import pytest
+
+import hal
+from hal.testing.comparing import assert_same
+from support.processes import is_running, run_python, slot_sizes, wait_until
+
+pytestmark = pytest.mark.onnx
+X = np.arange(6, dtype="f4").reshape(2, 3)
+SUMS = """
+sums (float[rows, 3] x, float[3] bias) => (float[rows, 3] sum, float[rows, 3] negated) {
+    sum = Add(x, bias)
+    negated = Neg(x)
+}"""
+WORDS = "words (string[n, m] text) => (string[m, n] turned) { turned = Transpose(text) }"
+PICK = "pick (float[n] x, int64 at) => (float y) { y = Gather(x, at) }"
+SPLIT = "split (float[n] x) => (seq(float[]) parts) { parts = SplitToSequence(x) }"
+ENDLESS = """
+endless (int64 count, float[1] x) => (float[1] y) {
+    y = Loop(count, , x) <body = step (int64 i, bool go, float[1] a) => (bool on, float[1] b) {
+        on = Identity(go)
+        b = Neg(a)
+    }>
+}"""
+
+
+def built(graph):
+    import onnx.parser
+
+    header = '<ir_version: 8, opset_import: ["" : 17]>'
+    return onnx.parser.parse_model(header + graph).SerializeToString()
+
+
+@pytest.fixture(params=[True, False], ids=["isolated", "in-process"])
+def load(request):
+    models = []
+
+    def load(graph, **options):
+        models.append(hal.OnnxModel(built(graph), request.param, **options))
+        return models[-1]
+
+    yield load
+    for model in models:
+        model.close()
+
+
+def feeds_for(rows, length):
+    ids = np.random.default_rng(length).integers(1000, 20_000, (rows, length))
+    return {
+        "input_ids": ids,
+        "attention_mask": np.ones_like(ids),
+        "token_type_ids": np.zeros_like(ids),
+    }
+
+
+@pytest.mark.timeout(600)
+def test_minilm_gives_the_bits_that_it_does_in_process_even_after_a_crash():
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+
+    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    batches = [feeds_for(*shape) for shape in ((1, 16), (8, 128), (3, 5))]
+    expected = [{"last_hidden_state": session.run(None, feeds)[0]} for feeds in batches]
+    with hal.OnnxModel(path) as model:
+        assert model.input_names == list(batches[0])
+        assert model.output_specs["last_hidden_state"].shape == (
+            "batch_size",
+            "sequence_length",
+            384,
+        )
+        assert_same([model.run(feeds) for feeds in batches], expected)
+        os.kill(pid := model.pid, signal.SIGKILL)
+        wait_until(lambda: not is_running(pid))
+        for name, array in batches[1].items():
+            model.input(name, array.shape)[...] = array
+        model.forward()
+        assert_same(model.output("last_hidden_state"), expected[1]["last_hidden_state"])
+        assert model.pid not in (pid, os.getpid())
+
+
+def test_run_takes_any_kind_of_array_and_gives_the_outputs_asked_for(load):
+    model, bias = load(SUMS), np.ones(3, "f4")
+    assert (model.input_names, model.output_names) == (["x", "bias"], ["sum", "negated"])
+    assert model.input_specs["x"] == hal.OnnxSpec("x", "tensor(float)", np.dtype("f4"), ("rows", 3))
+    assert [spec.nbytes for spec in model.input_specs.values()] == [None, 12]
+    with hal.open("shm") as device:
+        for x in (X, X.astype(">f4"), np.asfortranarray(X), X.tolist(), device.put(X)):
+            assert_same(model.run({"bias": bias, "x": x}), {"sum": X + 1, "negated": -X})
+    assert_same(model.run({"x": X[:0], "bias": bias}, ["negated"]), {"negated": X[:0]})
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        sums = pool.map(lambda n: model.run({"x": X, "bias": bias * n})["sum"][0, 0], range(50))
+        assert list(sums) == list(range(50))
+
+
+def test_strings_and_sequences_pass(load):
+    words = [["größe", ""], ["模型", "a" * 1000]]
+    model = load(WORDS)
+    for text in (words, np.array(words), np.array(words, object)):
+        turned = model.run({"text": text})["turned"]
+        assert (turned.dtype, turned.T.tolist()) == (object, words)
+    model.write("text", words)
+    model.forward()
+    assert model.output("turned").T.tolist() == words
+    with pytest.raises(TypeError, match="'text' takes strings, not int"):
+        model.run({"text": [[1]]})
+    assert_same(load(SPLIT).run({"x": X[0]}), {"parts": list(X[0, :, None])})
+
+
+def test_step_by_step_with_shapes_that_change(load):
+    model, outputs = load(SUMS), []
+    with pytest.raises(RuntimeError, match=r"forward\(\) first"):
+        model.output("sum")
+    with pytest.raises(ValueError, match=r"'x' has the open shape.*shape="):
+        model.input("x")
+    assert model.input("bias").nbytes == 12
+    model.input("bias").fill(1)
+    for rows in (2, 100_000, 1):
+        model.input("x", (rows, 3))[...] = rows
+        model.forward()
+        model.wait()
+        outputs.append(model.output("sum"))
+    model.forward()
+    model.write("x", X)  # which waits for that run
+    assert set(model.output("sum").ravel()) == {2}
+    model.close()
+    model.close()
+    assert [(len(each), set(each.ravel())) for each in outputs] == [
+        (n, {n + 1}) for n in (2, 100_000, 1)
+    ]
+    with pytest.raises(hal.ClosedError):
+        model.forward()
+
+
+def test_an_input_that_is_filled_in_place_is_not_copied():
+    with hal.OnnxModel(built(PICK)) as model:
+        model.input("x", 1 << 20)[5] = 7
+        model.write("at", np.int64(5))
+        model.forward()
+        assert model.output("y") == 7
+        assert sum(slot_sizes(model.pid)) < 5 << 20
+
+
+@pytest.mark.parametrize(
+    ("feeds", "error", "message"),
+    [
+        ({"x": X, "bais": X[0]}, ValueError, "no input 'bais'. Did you mean 'bias'"),
+        ({"x": X}, ValueError, "'bias' is missing"),
+        ({"x": X.astype("f8"), "bias": X[0]}, TypeError, "'x' is float64, but must be float32"),
+        ({"x": X.T, "bias": X[0]}, ValueError, r"'x' has the shape \(3, 2\).*\('rows', 3\)"),
+        ({"x": X, "bias": X}, ValueError, "'bias' has the shape"),
+        ({"x": X, "bias": ["a", "b", "c"]}, TypeError, "'bias' is <U1"),
+        ([X, X[0]], TypeError, "must be a dict"),
+    ],
+)
+def test_a_wrong_input_is_named(feeds, error, message):
+    with hal.OnnxModel(built(SUMS), isolated=False) as model:
+        with pytest.raises(error, match=message) as caught:
+            model.run(feeds)
+        assert model.last_error is caught.value
+        model.run({"x": X, "bias": X[0]})
+        assert model.last_error is None
+
+
+def test_a_failed_run_is_raised_by_wait_and_kept_as_the_last_error(load):
+    model = load(PICK, options={"log_severity_level": 4})
+    model.write("x", X[0])
+    model.write("at", 9)
+    model.forward()
+    wait_until(lambda: model.last_error is not None)
+    for wait in (model.wait, lambda: model.output("y")):
+        with pytest.raises(ValueError, match=r"'x': \(3,\).*out of data bounds"):
+            wait()
+    model.write("at", 2)
+    model.forward()
+    assert (model.output("y"), model.last_error) == (2, None)
+
+
+def test_a_crash_or_a_timeout_costs_one_run():
+    with hal.OnnxModel(built(ENDLESS), call_timeout=2) as model:
+        model.write("count", 1 << 60)
+        model.input("x").fill(1)
+        model.forward()
+        with pytest.raises(TimeoutError, match="runs on"):
+            model.wait(0.5)
+        os.kill(model.pid, signal.SIGSEGV)
+        with pytest.raises(hal.WorkerDiedError, match="SIGSEGV"):
+            model.wait()
+        with pytest.raises(hal.CallTimeoutError):
+            model.run({"count": 1 << 60, "x": [1]})
+        assert model.run({"count": 3, "x": [1]})["y"] == -1
+
+
+@pytest.mark.parametrize("isolated", [True, False])
+def test_a_model_that_cannot_be_loaded_is_named(tmp_path, isolated):
+    (tmp_path / "cut.onnx").write_bytes(built(SUMS)[:-20])
+    for model, error, message in (
+        (tmp_path / "none.onnx", hal.NotFoundError, "none.onnx does not exist"),
+        (tmp_path, hal.NotFoundError, "is a folder"),
+        (str(tmp_path / "cut.onnx"), hal.CorruptDataError, "cut.onnx is not a model"),
+        (b"", hal.CorruptDataError, "0 bytes is not a model"),
+    ):
+        with pytest.raises(error, match=message):
+            hal.OnnxModel(model, isolated)
+
+
+def test_session_options_are_applied_and_checked(load, tmp_path):
+    options = {
+        "graph_optimization_level": "ORT_ENABLE_BASIC",
+        "optimized_model_filepath": str(tmp_path / "optimized.onnx"),
+        "session.intra_op.allow_spinning": False,
+    }
+    load(SUMS, options=options)
+    assert (tmp_path / "optimized.onnx").exists()
+    with pytest.raises(ValueError, match="Did you mean 'intra_op_num_threads'"):
+        load(SUMS, options={"intra_op_threads": 1})
+    with pytest.raises(TypeError, match="takes ORT_SEQUENTIAL or ORT_PARALLEL"):
+        load(SUMS, options={"execution_mode": "fast"})
+    with pytest.raises(ValueError, match="no provider 'Nothing'"):
+        load(SUMS, providers=["Nothing"])
+
+
+def test_only_the_worker_imports_the_runtime_and_its_absence_is_explained():
+    code = f"""
+        hal.OnnxModel({built(PICK)!r}).close()
+        print("onnxruntime" in sys.modules)
+        sys.modules["onnxruntime"] = None
+        try:
+            hal.OnnxModel(b"", isolated=False)
+        except hal.BackendUnavailableError as error:
+            print('".[onnx]"' in str(error))
+    """
+    assert run_python(code) == "False\nTrue\n"
