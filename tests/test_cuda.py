@@ -206,5 +206,5 @@ def test_one_setting_moves_the_examples_and_the_docs_to_cuda(backend, tmp_path, 
     assert re.search("on cuda:0.*Every pixel matches NumPy's", printed, re.S)
     printed = python(ROOT / "examples/digit_reader.py")
     assert re.search("On cuda:0.*Every result matches NumPy's", printed, re.S)
-    pages = ("devices", "streams", "kernels", "transfers", "operators")
+    pages = ("devices", "streams", "kernels", "transfers", "operators", "references")
     python("-c", "".join(code_of(ROOT / f"docs/{page}.md") for page in pages))

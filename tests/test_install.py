@@ -114,5 +114,5 @@ def test_one_setting_moves_the_examples_to_vulkan(request, tmp_path, monkeypatch
     cartoon = pixels(tmp_path / "vulkan.png")
     assert np.array_equal(cartoon, pixels(tmp_path / "shm.png"))
     assert 0.02 < (cartoon[..., :3] == 0).all(axis=2).mean() < 0.2  # outlines, and not only those
-    for page in ("devices", "streams", "kernels", "transfers", "operators"):
+    for page in ("devices", "streams", "kernels", "transfers", "operators", "references"):
         run(python, "-c", code_of(ROOT / f"docs/{page}.md"), cwd=tmp_path, quiet=True)

@@ -9,6 +9,7 @@ import pytest
 
 import hal
 from hal.testing.comparing import assert_same
+from support.pages import code_of
 from support.processes import is_running, run_python, slot_sizes, wait_until
 
 pytestmark = pytest.mark.onnx
@@ -83,6 +84,12 @@ def test_minilm_gives_the_bits_that_it_does_in_process_even_after_a_crash():
         model.forward()
         assert_same(model.output("last_hidden_state"), expected[1]["last_hidden_state"])
         assert model.pid not in (pid, os.getpid())
+
+
+@pytest.mark.timeout(600)
+def test_the_code_in_the_manual_runs(pytestconfig):
+    assert (code := code_of(pytestconfig.rootpath / "docs/onnx.md", "py"))
+    exec(code, {})
 
 
 def test_run_takes_any_kind_of_array_and_gives_the_outputs_asked_for(load):

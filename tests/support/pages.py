@@ -3,5 +3,6 @@
 import re
 
 
-def code_of(page):
-    return "".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.S))
+def code_of(page, language="python"):
+    """A block in the language "py" needs an extra."""
+    return "".join(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S))

@@ -11,8 +11,9 @@ from plughal_shm import system
 from plughal_shm.endpoints import Channel, Endpoint, Listener, gone
 from plughal_shm.nameplates import Nameplate, address_of
 
-#: What a pipe holds: the number of the descriptors sent beforehand or 0, and the message.
-_RECORD = struct.Struct("<I252p")
+#: What a pipe holds: the number of the descriptors sent beforehand or 0, whether the sender has a
+#: crowd of clients, and the message.
+_RECORD = struct.Struct("<I?251p")
 _RECORD_BYTES, _pack, _unpack = _RECORD.size, _RECORD.pack, _RECORD.unpack
 
 
@@ -40,15 +41,7 @@ class ChannelHooks:
 
     @hookimpl
     def hal_ready(self, listener: Listener, timeout: float) -> list[Endpoint]:
-        poll = listener.poller.poll
-        events = poll(0) or (timeout and listener.spin(poll, 0))
-        if not events and timeout:
-            events = listener.sleep(timeout)
-        if not events:
-            return []
-        if len(events) == 1:
-            return [listener.watched[events[0][0]]]
-        return list(dict.fromkeys([listener.watched[number] for number, _ in events]))
+        return listener.ready(timeout)
 
     @hookimpl
     def hal_connect(self, address: str) -> Channel:
@@ -70,7 +63,12 @@ class ChannelHooks:
     def hal_send(self, channel: Channel, data: bytes, descriptors: Sequence[Descriptor]) -> None:
         number = channel.send_descriptors(descriptors) if descriptors else 0
         try:
-            if channel.write(_pack(number, data)) is None:
+            if (
+                channel.write(
+                    _pack(number, channel.listener and channel.listener.is_in_a_crowd, data)
+                )
+                is None
+            ):
                 raise gone()
         except ValueError:  # closed, as in a forked child
             raise gone() from None
@@ -90,7 +88,7 @@ class ChannelHooks:
             if (record := read(_RECORD_BYTES)) is None:
                 raise gone()
         try:
-            number, data = _unpack(record)
+            number, channel.is_in_a_crowd, data = _unpack(record)
         except struct.error:
             raise CorruptDataError("The other process sent a part of a message.") from None
         return data, channel.receive_descriptors(number) if number else ()

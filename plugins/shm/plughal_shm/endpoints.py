@@ -26,6 +26,8 @@ _CREDENTIALS = struct.Struct("iII")
 _LONGEST_POLL_MS = 2**31 - 1
 _RIGHTS_BYTES = socket.CMSG_SPACE(4 * 250)
 _MOST_CALLERS = 128
+_CORES = len(os.sched_getaffinity(0))
+_RECENT_EVENTS = 64 * _CORES
 #: Waking a sleeping process costs more than a whole small call, so a wait starts by polling.
 _SPIN_SECONDS = 200e-6
 _MOST_WAITS_BETWEEN_SPINS = 256
@@ -41,6 +43,9 @@ class Endpoint:
     #: How many waits will not spin, now and after the next spin that comes to nothing.
     _waits_until_spin = 0
     _backoff = 0
+    #: Has the server more clients calling than there are cores? They then hand the cores to each
+    #: other as they spin. Otherwise that would hand a whole time slice to any busy process.
+    is_in_a_crowd = False
 
     def __init__(self, connection: socket.socket | None = None) -> None:
         self.owned: list[Any] = []
@@ -58,7 +63,8 @@ class Endpoint:
             return None
         end = perf_counter() + _SPIN_SECONDS
         while not (found := attempt(argument)) and perf_counter() < end:
-            pass
+            if self.is_in_a_crowd:
+                os.sched_yield()
         if found:
             self._backoff = 0
         else:
@@ -86,6 +92,8 @@ class Listener(Endpoint):
         #: They have connected, but have yet to send their pipes.
         self._callers: list[Channel] = []
         self.watched: dict[int, Endpoint] = {}
+        #: The latest events, from which it tells how many clients are calling.
+        self._recent: list[tuple[int, int]] = []
         super().__init__()
         # An abstract address goes with its socket, so a crash leaves no file behind.
         self.socket.bind("\0" + address)
@@ -117,6 +125,17 @@ class Listener(Endpoint):
             caller.close()
         return None
 
+    def ready(self, timeout: float) -> list[Endpoint]:
+        events = self.poller.poll(0)
+        if not events and timeout:
+            events = self.spin(self.poller.poll, 0) or self.sleep(timeout)
+        self._recent += events
+        if len(self._recent) >= _RECENT_EVENTS:
+            self.is_in_a_crowd, self._recent = len(set(self._recent)) > _CORES, []
+        if len(events) == 1:
+            return [self.watched[events[0][0]]]
+        return list(dict.fromkeys([self.watched[number] for number, _ in events]))
+
     def forget(self, number: int) -> None:
         if self.watched.pop(number, None) is not None:
             self.poller.unregister(number)
@@ -131,7 +150,7 @@ class Listener(Endpoint):
 
 class Channel(Endpoint):
     descriptors_sent = 0
-    _listener: Listener | None = None
+    listener: Listener | None = None
 
     def __init__(self, connection: socket.socket | None = None) -> None:
         #: What its poller waits for, by descriptor.
@@ -140,13 +159,13 @@ class Channel(Endpoint):
         self._events[self.socket.fileno()] = select.POLLIN
 
     def watch_with(self, listener: Listener, reported: Endpoint) -> None:
-        self._listener = listener
+        self.listener = listener
         for number, events in self._events.items():
             listener.poller.register(number, events)
             listener.watched[number] = reported
 
     def close(self) -> None:
-        listener, self._listener = self._listener, None
+        listener, self.listener = self.listener, None
         if listener is not None:
             for number in self._events:
                 listener.forget(number)
