@@ -88,7 +88,8 @@ def test_minilm_gives_the_bits_that_it_does_in_process_even_after_a_crash():
 
 @pytest.mark.timeout(600)
 def test_the_code_in_the_manual_runs(pytestconfig):
-    assert (code := code_of(pytestconfig.rootpath / "docs/onnx.md", "py"))
+    code = code_of(pytestconfig.rootpath / "docs/onnx.md", "py")
+    assert "OnnxModel" in code
     exec(code, {})
 
 
