@@ -1,8 +1,10 @@
 """What is special to an isolated device. The conformance suite has the rest."""
 
+import enum
 import os
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import pytest
 import hal
 from hal.testing.comparing import assert_same
 from hal.testing.watching import hook_calls
-from support.processes import is_running, run_python, wait_until
+from support.processes import is_running, open_descriptors, run_python, wait_until
 from support.variants import VARIANTS, prepare
 
 NAMES = [name for name in VARIANTS if name.endswith("-isolated")]
@@ -151,3 +153,53 @@ def test_isolation_is_set_as_a_backend_is(tmp_path, monkeypatch):
         (tmp_path / "hal.toml").write_text(text)
         with pytest.raises(hal.ConfigError, match=r"hal\.toml"):
             is_isolated()
+
+
+def test_a_failure_on_another_stream_is_not_lost_to_a_slow_answer(monkeypatch):
+    with hal.open("shm", isolated=True) as device:
+        x, y, first, second = (
+            device.zeros(4, "u1"),
+            device.zeros(4, "u1"),
+            device.stream(),
+            device.stream(),
+        )
+        first.launch(device.kernel(python=lambda _: 1 / 0), 1, writes=x)
+        y.copy_from(x, stream=second)
+        hooks, polls = device._context.hooks, iter([False] * 3)
+        sync = hooks.hal_sync
+        monkeypatch.setattr(
+            hooks,
+            "hal_sync",
+            lambda e, t: sync(e, t) if t else next(polls, None) is None and sync(e, 1),
+        )
+        with pytest.raises(hal.KernelError):
+            second.synchronize()
+
+
+def test_a_launch_starts_without_a_wait_and_takes_an_enum(tmp_path):
+    mode = enum.IntEnum("Mode", ["A"]).A
+    with hal.open("shm", isolated=True) as device:
+        kernel = device.kernel(python=lambda n: (tmp_path / str(n)).touch())
+        time.sleep(0.01)
+        device.stream().launch(kernel, 1, scalars=[mode])
+        wait_until((tmp_path / "1").exists)
+
+
+def test_a_hung_process_is_killed_when_an_exception_leaves_the_block():
+    def hang():
+        with hal.open("shm", isolated=True) as device:
+            pids.append(device.pid)
+            (stream := device.stream()).launch(device.kernel(python=time.sleep), 1, scalars=[600])
+            stream.synchronize(0.05)
+
+    pids = []
+    with pytest.raises(TimeoutError):
+        hang()
+    assert not is_running(pids[0])
+
+
+def test_its_memory_takes_no_descriptors():
+    with hal.open("shm", isolated=True) as device:
+        tensors, before = [device.empty(2 << 20, "u1")], open_descriptors()
+        tensors += [device.empty(2 << 20, "u1") for _ in range(20)]
+        assert open_descriptors() <= before

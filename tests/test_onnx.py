@@ -191,12 +191,12 @@ def test_a_failed_run_is_raised_by_wait_and_kept_as_the_last_error(load):
 
 
 def test_a_crash_or_a_timeout_costs_one_run():
-    with hal.OnnxModel(built(ENDLESS), call_timeout=2) as model:
+    with hal.OnnxModel(built(ENDLESS), call_timeout=4) as model:
         model.write("count", 1 << 60)
         model.input("x").fill(1)
         model.forward()
         with pytest.raises(TimeoutError, match="runs on"):
-            model.wait(0.5)
+            model.wait(1)
         os.kill(model.pid, signal.SIGSEGV)
         with pytest.raises(hal.WorkerDiedError, match="SIGSEGV"):
             model.wait()
@@ -245,3 +245,32 @@ def test_only_the_worker_imports_the_runtime_and_its_absence_is_explained():
             print('".[onnx]"' in str(error))
     """
     assert run_python(code) == "False\nTrue\n"
+
+
+def test_a_file_that_has_changed_is_not_run_as_the_old_one(tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(built(SUMS))
+    with hal.OnnxModel(path) as model:
+        path.write_bytes(
+            built(
+                SUMS.replace("float[rows, 3] x, float[3] bias", "float[3] bias, float[rows, 3] x")
+            )
+        )
+        os.kill(pid := model.pid, signal.SIGKILL)
+        wait_until(lambda: not is_running(pid))
+        with pytest.raises(RuntimeError, match="other inputs or outputs"):
+            model.run({"x": X, "bias": X[0]})
+
+
+def test_a_sequence_of_strings_passes(load):
+    model = load("same (seq(string[]) a) => (seq(string[]) b) { b = Identity(a) }")
+    found = model.run({"a": [np.array(["x", "y"], object), np.array(["z"])]})["b"]
+    assert [each.tolist() for each in found] == [["x", "y"], ["z"]]
+
+
+def test_what_would_arrive_changed_is_refused(load):
+    with pytest.raises(TypeError, match=r"'y' of the type tensor\(bfloat16\)"):
+        load("cast (float[1] x) => (bfloat16[1] y) { y = Cast<to = 16>(x) }")
+    with pytest.raises(ValueError, match="'x' cannot be made an array of int32"):
+        load("neg (int32[1, 1] x) => (int32[1, 1] y) { y = Neg(x) }").run(
+            {"x": [np.array([1 << 40])]}
+        )

@@ -1,5 +1,8 @@
 """Bundles that are written and read a record at a time."""
 
+import concurrent.futures
+import functools
+
 import numpy as np
 import pytest
 
@@ -141,12 +144,13 @@ def test_a_writer_flushes_once_and_keeps_its_records_if_the_name_is_taken():
     writer = write()
     with hal.publish("graph", 1), pytest.raises(hal.AlreadyExistsError):
         writer.flush()
-    writer.write_array(GRID)
+    writer.reserve_array(GRID.shape, GRID.dtype)[...] += GRID
     with writer.flush():
         assert_same(hal.attach("graph"), [*RECORDS, ("array", GRID)])
         for late in (writer.flush, lambda: writer.write_array(None)):
             with pytest.raises(hal.ClosedError, match="flushed"):
                 late()
+    assert not hal.bundles()
 
 
 def test_a_writer_that_does_not_flush_leaves_nothing(shm_folder):
@@ -157,3 +161,21 @@ def test_a_writer_that_does_not_flush_leaves_nothing(shm_folder):
     with background_python(code) as process:
         process.stdout.readline()
     assert not list(shm_folder.iterdir())
+
+
+def test_threads_may_share_a_writer():
+    with hal.BundleWriter("graph") as writer:
+        with concurrent.futures.ThreadPoolExecutor(3) as pool:
+            list(pool.map(lambda n: writer.write_array(np.full(100_000, n)), range(30)))
+        writer.flush()
+        found = sorted(tuple(set(array)) for _, array in hal.attach("graph"))
+    assert found == [(n,) for n in range(30)]
+
+
+def test_a_record_that_no_reader_could_take_is_refused():
+    tree = functools.reduce(lambda inner, _: [inner], range(98), 1)
+    with write(records=[("metadata", tree)]) as writer:
+        with pytest.raises(ValueError, match="98 deep"):
+            writer.write_metadata([tree])
+        writer.flush()
+        assert hal.BundleReader("graph").read_metadata() == tree

@@ -227,3 +227,51 @@ def test_publish_takes_a_tree_of_tensors():
         contextlib.closing(hal.publish("grid", {"a": device.put(GRID)})),
     ):
         assert_same(hal.attach("grid"), {"a": GRID})
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+def test_a_server_that_was_left_cannot_overwrite_a_lent_tensor_later(tmp_path, is_held):
+    gate = tmp_path / "gate"
+    with hal.open("shm") as device:
+        with hal.Server(Borrower(), "service").start():
+            client, tensor = hal.connect("service"), device.zeros(1 << 20, "u1")
+            for _ in range(2):
+                client.call("keep", tensor)
+            client.submit("swap", tensor, 7, str(gate))
+            client._client.timeout = 0.05
+            with pytest.raises(hal.CallTimeoutError, match="still lent"):
+                client.call("keep", tensor)
+            if is_held:
+                tensor.fill(1)
+            client.close(0)
+            if not tensor.freed:
+                tensor.fill(3)
+            gate.touch()
+        assert tensor.freed or set(tensor.numpy()) == {3}
+        assert is_held or not tensor.freed
+
+
+def test_closing_a_device_does_not_wait_for_a_borrower(spawn, tmp_path):
+    with hal.open("shm") as device:
+        future = spawn(Borrower).submit("swap", device.put(np.ones(3)), 2, str(tmp_path / "gate"))
+    (tmp_path / "gate").touch()
+    assert future.result().sum() == 3
+
+
+def test_kept_references_take_few_descriptors_and_mappings():
+    run_python("""
+        import resource
+        from support.processes import slot_sizes
+        from support.service import Service
+        with hal.spawn(Service) as worker:
+            worker.call("execute", "resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))")
+            arrays = [hal.shared_array(1, "u1") for _ in range(100)]
+            for array in arrays:
+                worker.call("evaluate", "x.fill(1)", array)
+            assert all(arrays)
+            del arrays, array
+            worker.call("execute", "table = hal.shared_array((2000, 2), 'u1')")
+            resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+            rows = [worker.call("evaluate", "table[x]", row) for row in range(2000)]
+            assert len(slot_sizes()) < 10
+    """)

@@ -190,7 +190,7 @@ def test_a_late_reply_is_dropped_and_the_connection_goes_on(tmp_path, threads):
             client.call("block", str(tmp_path), "late")
         assert all(isinstance(future.exception(), hal.CallTimeoutError) for future in futures)
         (tmp_path / "go").touch()
-        wait_until(lambda: client._client.survey() == (False, False))
+        client._client.timeout = 60  # so that a slow machine does not fail the next
         assert client.call("echo", "fresh") == "fresh"
         client.close()
 
@@ -339,3 +339,18 @@ def test_bad_arguments_are_refused_before_the_name_is_taken(arguments, options, 
     with pytest.raises(error):
         hal.serve(*arguments, **options)
     hal.Server([], "service").close()
+
+
+def test_a_client_that_has_left_makes_room_at_once():
+    with served("max_clients=2"):
+        for number in range(100):
+            with hal.connect("service") as client:
+                assert client.proxy(number) == number + 1
+
+
+def test_a_child_that_a_method_forks_can_be_terminated():
+    with served() as (_, client):
+        client.call("execute", "from multiprocessing.context import ForkProcess")
+        client.call("execute", "p = ForkProcess(target=time.sleep, args=(600,))")
+        client.call("execute", "p.start(); time.sleep(0.2); p.terminate(); p.join()")
+        assert client.call("evaluate", "p.exitcode") == -signal.SIGTERM

@@ -24,6 +24,8 @@ _Spans: TypeAlias = Sequence[tuple[Any, int, int]]
 
 #: How long a wait lasts if Ctrl-C kept another thread from ending it.
 _RECHECK_SECONDS = 0.5
+#: In place of a thread, as the user of a turn.
+ANOTHER_PROCESS = -1
 next_number = itertools.count(1).__next__
 
 
@@ -167,7 +169,7 @@ class Backlog:
             self.lanes.pop(turn, None)  # first, since Ctrl-C can come as a function is entered
             self.end_turn(turn)
 
-    def take_turn(self, turn: Lane, key: Hashable, entry: Entry) -> None:
+    def take_turn(self, turn: Lane, key: Hashable, entry: Entry, timeout: float = math.inf) -> bool:
         """Wait for earlier entries, and hold back all that conflicts until `end_turn`."""
         number = position.number
         turn.entries.append(entry)
@@ -175,7 +177,7 @@ class Backlog:
             with self._lock:
                 if not self.lanes:
                     self.lanes[turn] = turn
-                    return
+                    return True
                 latest, entry.conflicts = next_number(), _conflicts(entry)
 
         def attempt() -> Lane | None:
@@ -187,7 +189,7 @@ class Backlog:
                 self.lanes[turn] = turn
             return lane
 
-        self.wait(attempt)
+        return self.wait(attempt, timeout)
 
     def end_turn(self, turn: Lane) -> None:
         self.lanes.pop(turn, None)
@@ -198,7 +200,9 @@ class Backlog:
         return any(lane.user == threading.get_ident() for lane in list(self.lanes.values()))
 
     def _first_ahead(self, number: float) -> Lane | None:
-        return next(filter(None, (self.ahead(key, number) for key in list(self.lanes))), None)
+        # A loan's memory outlasts the device, and its reply may never come.
+        keys = [key for key, lane in list(self.lanes.items()) if lane.user != ANOTHER_PROCESS]
+        return next(filter(None, (self.ahead(key, number) for key in keys)), None)
 
     def _awaited(self, entry: Entry) -> Lane | None:
         """A lane that it is known to follow, or a thread's turn that is in its way."""

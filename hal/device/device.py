@@ -1,10 +1,13 @@
 """The device."""
 
+import math
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, Self
 
+from hal._checks import check_timeout
 from hal.device.borrowing import borrow, borrower
 from hal.device.checks import as_kind, as_shape, device_dtype
 from hal.device.context import Context
@@ -17,6 +20,9 @@ from hal.device.transfer.manager import TransferManager
 from hal.plugin import DeviceInfo, Kind
 from hal.plugin.dispatch import Hooks
 from hal.tree.arrays import Shape
+
+#: For an isolated device's work, when an exception leaves its `with` block. It may be hung.
+_GRACE_SECONDS = 1.0
 
 
 class Device:
@@ -129,17 +135,30 @@ class Device:
         forms = {"python": python, "spirv": spirv, "glsl": glsl, **other_forms}
         return Kernel(self._context, forms, entry)
 
-    def close(self) -> None:
-        """Finish the queued work, and free everything."""
-        self._context.close()
+    def close(self, timeout: float | None = None) -> None:
+        """Finish the queued work, and free everything.
+
+        After `timeout` seconds, an isolated device's process is killed. No other can be given one.
+        """
+        killer = None
+        if (seconds := check_timeout("timeout", timeout)) != math.inf:
+            if not self.isolated:
+                raise ValueError("Only an isolated device can be closed with a timeout.")
+            owner: Any = self._context.hooks.owner
+            (killer := threading.Timer(seconds, owner.abort)).start()
+        try:
+            self._context.close()
+        finally:
+            if killer is not None:
+                killer.cancel()
         if self._transfers is not None:
             self._transfers._background.close()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, *details: object) -> None:
+        self.close(_GRACE_SECONDS if kind is not None and self.isolated else None)
 
     def __repr__(self) -> str:
         state = ", isolated" * self.isolated + ", closed" * self._context.closed

@@ -1,5 +1,6 @@
 """Device memory that other processes may import. The pool's own memory is not of that kind."""
 
+import contextlib
 import itertools
 import os
 import resource
@@ -9,6 +10,7 @@ from hal.device.commands import issue
 from hal.device.context import Block, Context, Span
 from hal.device.tensor import Claim
 from hal.device.timeline import Marks
+from hal.errors import HalError
 from hal.plugin import Kind
 
 #: A smaller block is copied for each loan, in less time than the call takes.
@@ -104,23 +106,41 @@ def move_if_worthwhile(claim: Claim) -> None:
     context.wait_for_all(writers)
     if any(command > timeline.sound for timeline, command in writers.items()):
         return  # the failure stays with the block
-    new = _new_block(context, nbytes, claim.kind)
+    del block
+    _move(claim, _new_block(context, nbytes, claim.kind))
+
+
+def move_away(claim: Claim) -> None:
+    """Take a tensor out of memory that another process may write to, or failing that, free it."""
+    if (block := claim.held_block()) is None or life_of(block) is None:
+        return
+    nbytes, claim.loans = block.nbytes, 0
+    del block
+    with contextlib.suppress(HalError):
+        if _move(claim, claim.context.allocate(nbytes, claim.kind)):
+            return
+    claim.free()
+
+
+def _move(claim: Claim, new: Block) -> bool:
+    context, alone = claim.context, object()
     with context.lock:
         context.check_open()
-        if claim.block is not block:
-            return
+        if (block := claim.block) is None:
+            return False
         try:
             # From here on, other threads wait for the lock to learn which block it is. Whatever
             # knows where the old one lies (a capture, a table, an export, a held command, another
             # thread's command in the making) holds a reference to it.
             claim.block = None
             if sys.getrefcount(block) == sys.getrefcount(alone):
-                copy_now(context, (block, 0, nbytes), (new, 0, nbytes))
+                copy_now(context, (block, 0, new.nbytes), (new, 0, new.nbytes))
                 block = new
         finally:
             claim.block = block
             if claim.freed:
                 claim.block = None
+    return block is new
 
 
 def copy_now(context: Context, source: Span, target: Span) -> None:

@@ -5,10 +5,12 @@ an *arena*, and after a loan is copied back.
 """
 
 import contextlib
+import math
+import time
 from typing import Any, TypeAlias
 
 from hal.device.allocator import GRAIN
-from hal.device.backlog import Entry, Lane
+from hal.device.backlog import ANOTHER_PROCESS, Entry, Lane
 from hal.device.commands import order, wait_for_others
 from hal.device.context import Block, Context, Span
 from hal.device.exportable import (
@@ -16,19 +18,17 @@ from hal.device.exportable import (
     copy_now,
     keep_arena,
     life_of,
+    move_away,
     move_if_worthwhile,
     take_arena,
     wait_for_users,
 )
-from hal.device.tensor import Tensor
-from hal.errors import HalError
+from hal.device.tensor import Claim, Tensor
+from hal.errors import CallTimeoutError, HalError
 from hal.plugin import Kind
 
 #: Where another process finds a tensor's bytes, if it has any: an allocation, and an offset.
 Place: TypeAlias = tuple[Life, int] | None
-
-#: In place of a thread, as the user of a turn.
-_ANOTHER_PROCESS = -1
 
 
 class Loan:
@@ -44,14 +44,17 @@ class Loan:
         self._copies: list[tuple[Span, Span]] = []
         self._arenas: list[Block] = []
         self._event: Any = None
+        #: The tensors that may have been lent where they lie.
+        self._in_place: list[Claim] = []
 
-    def lend(self, tensors: list[Tensor], by_event: bool) -> list[Place]:
+    def lend(self, tensors: list[Tensor], by_event: bool, deadline: float) -> list[Place]:
         context = self._context
         for tensor in tensors:
             move_if_worthwhile(tensor._claim)
         places, spans = self._place(tensors, may_stay=True)
         by_event = by_event and "hal_export_event" in context.hooks.present
-        self._take_turn(Entry(None, (), spans))
+        self._in_place = [each._claim for each in tensors if each._claim.loans]
+        self._take_turn(Entry(None, (), spans), deadline)
         wait_for_users(context, spans, True, may_skip=by_event)
         if by_event:
             with context.lock:
@@ -67,7 +70,7 @@ class Loan:
         """Copy them all. They are then free again, and `end` only takes the arenas back."""
         places, spans = self._place(tensors, may_stay=False)
         try:
-            self._take_turn(Entry(None, spans))
+            self._take_turn(Entry(None, spans), math.inf)
             wait_for_users(self._context, spans, False, may_skip=False)
             self._copy_out_and_wait()
         finally:
@@ -75,8 +78,8 @@ class Loan:
             self._end_turn()
         return places
 
-    def end(self, is_returned: bool) -> None:
-        """Without `is_returned`, the other process may still be writing to what it was given."""
+    def end(self, is_returned: bool, is_exposed: bool) -> None:
+        """`is_exposed` means that the other process lives, and may yet write to what it has."""
         try:
             if is_returned and self._arenas:
                 with contextlib.suppress(HalError):  # the device's next command will report it
@@ -84,6 +87,9 @@ class Loan:
         finally:
             self._copies, self._arenas, self._event = [], [], None
             self._end_turn()
+        claims, self._in_place = self._in_place, []
+        for claim in claims if is_exposed else ():
+            move_away(claim)
 
     def __del__(self) -> None:
         self._end_turn()
@@ -132,12 +138,16 @@ class Loan:
         assert life is not None
         return {block: (life, shift) for block, shift in shifts.items()}
 
-    def _take_turn(self, entry: Entry) -> None:
+    def _take_turn(self, entry: Entry, deadline: float) -> None:
         context = self._context
         if context.shares.live:
             wait_for_others(context, context.default_timeline(), entry.reads, entry.writes)
-        self._turn = Lane(_ANOTHER_PROCESS)
-        context.backlog.take_turn(self._turn, None, entry)
+        self._turn = Lane(ANOTHER_PROCESS)
+        if not context.backlog.take_turn(self._turn, None, entry, deadline - time.monotonic()):
+            raise CallTimeoutError(
+                "The call was not sent in time: one of its tensors is still lent to an earlier "
+                "call, or held up by a callback. Close the earlier call's connection to end that."
+            )
 
     def _end_turn(self) -> None:
         if (turn := self._turn) is not None:

@@ -15,6 +15,7 @@ Point: TypeAlias = tuple[int, Any]
 #: With an event forgotten, a wait uses a later one.
 _KEPT_POINTS = 64
 _KEPT_WAITERS = 16
+_RETRY_SECONDS = 0.02
 
 
 class Timeline:
@@ -118,7 +119,14 @@ class Timeline:
                 timeline._advance(covered)
             else:
                 other, point = earlier
-                stack.append((other, point[0], other.sync(point, 0) or True))
+                stack.append((other, point[0], other._outcome_of(point)))
+
+    def _outcome_of(self, point: Point) -> bool | BaseException:
+        """For an event that is known to be over. Only a device in another process may be slow."""
+        outcome = self.sync(point, 0)
+        while not outcome and "hal_check" in getattr(self.hooks, "present", ()):
+            outcome = self.sync(point, _RETRY_SECONDS)
+        return outcome or True
 
     def _unsettled(
         self, covered: int, outcome: bool | BaseException

@@ -40,10 +40,10 @@ class Call:
         """Rule out cancelling, and say whether that came in time."""
         return self.future is None or self.future.begin()
 
-    def take_back(self, is_returned: bool) -> None:
+    def take_back(self, is_returned: bool, is_exposed: bool = False) -> None:
         """End the loan of its tensors. Takes their devices' locks."""
         if self.message.references is not None:
-            self.message.references.take_back(is_returned)
+            self.message.references.take_back(is_returned, is_exposed)
 
     def settle(self, outcome: Received, completer: Completer) -> None:
         self.slot = None

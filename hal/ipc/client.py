@@ -143,11 +143,11 @@ class Client:
             raise
 
     def _prepare(self, call: Call) -> None:
-        if (references := call.message.references) is not None and references.tensors:
-            # A named server must not wait for the event of a client that may die.
-            references.hand_over(is_loan=True, by_event=not self._is_shared)
         if self._is_shared:
             call.deadline = monotonic() + self.timeout
+        if (references := call.message.references) is not None and references.tensors:
+            # A named server must not wait for the event of a client that may die.
+            references.hand_over(True, by_event=not self._is_shared, deadline=call.deadline)
 
     def is_reentered(self) -> bool:
         """Is this a signal handler or finalizer, with the client held by what it interrupted?"""

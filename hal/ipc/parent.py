@@ -46,7 +46,7 @@ class Parent(Supervisor):
     def _lose(self, link: Link, error: HalError) -> None:
         self._bury(overdue=False)
 
-    def _end(self, is_idle: bool) -> None:
+    def _end(self, is_idle: bool, unanswered: list[Call]) -> None:
         self._restart, self._recipe = False, None
         if self._process is not None:  # which `close` may kill meanwhile, if it loses patience
             self._process.end(EXIT_GRACE_SECONDS if is_idle else 0)

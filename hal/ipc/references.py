@@ -4,6 +4,7 @@ Each leaves an empty array in its place, and is described by a tuple: what it is
 the message's arrays, and its details. `ledger` adds what a link needs, and `resolver` reads them.
 """
 
+import math
 from collections.abc import Container, Hashable
 from typing import Any, NamedTuple
 
@@ -100,12 +101,13 @@ class References:
             has_room = len(self.sources) < _MOST_MAPPINGS
             export = mapping.export() if has_room and number not in known else None
             if export is None and not (has_room and number in known):
-                if not mapping.is_constant:
+                if not (mapping.is_constant or has_room):
                     raise ValueError(
                         f"A call can carry {_MOST_MAPPINGS} shared arrays and bundles, with any "
                         "number of views of each. Make one large array, and pass parts of it."
                     )
-                self.leaves.append((FROZEN, index))
+                if not array.flags.writeable:
+                    self.leaves.append((FROZEN, index))
                 return False
             self.sources[number] = Source(
                 BUNDLE if mapping.is_constant else SHARED, mapping, export
@@ -115,7 +117,7 @@ class References:
         self.leaves.append((ARRAY, index, number, offset, *layout))
         return True
 
-    def hand_over(self, is_loan: bool, by_event: bool = False) -> None:
+    def hand_over(self, is_loan: bool, by_event: bool = False, deadline: float = math.inf) -> None:
         """Wait for the tensors, and lend them or copy them, until `take_back`."""
         groups: dict[Context, dict[int, Tensor]] = {}
         for index, tensor in self.tensors.items():
@@ -125,7 +127,7 @@ class References:
         for context in sorted(groups, key=id) if len(groups) > 1 else groups:
             tensors, name = list(groups[context].values()), context.info.id
             self._loans.append(loan := Loan(context))
-            places = loan.lend(tensors, by_event) if is_loan else loan.give(tensors)
+            places = loan.lend(tensors, by_event, deadline) if is_loan else loan.give(tensors)
             for (index, tensor), place in zip(groups[context].items(), places):
                 number, offset = -1, 0
                 if place is not None:
@@ -138,10 +140,10 @@ class References:
             if loan.event_token is not None:
                 self.events.append((name, loan.event_token.hex()))
 
-    def take_back(self, is_returned: bool) -> None:
+    def take_back(self, is_returned: bool, is_exposed: bool = False) -> None:
         """It may be called again after Ctrl-C, or by two threads."""
         for loan in self._loans:
-            loan.end(is_returned)
+            loan.end(is_returned, is_exposed)
         self._loans = []
         self.sources, self.objects, self.devices = {}, {}, []
 

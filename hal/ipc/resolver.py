@@ -1,6 +1,7 @@
 """Turning the references in a message into arrays, tensors and objects."""
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -46,6 +47,8 @@ class Resolver:
         #: The objects that a server keeps for this client. None on a client's side.
         self._objects = objects
         self._sources: dict[int, Any] = {}
+        #: On a client's side, the server's host memory that earlier results still lie in.
+        self._in_use = weakref.WeakValueDictionary[int, Any]()
         #: On a server's side, the tensors of the last message, which it must give back.
         self.borrowed: list[Tensor] | None = None
         #: On a client's side, makes a handle from a token and the name of a type.
@@ -66,7 +69,11 @@ class Resolver:
                 objects.pop(number, None)
         for number, kind, token, place in new:
             if number not in sources:
-                sources[number] = _OPENERS[kind](_export(token, place, descriptors))
+                if (source := self._in_use.get(number)) is None:
+                    source = _OPENERS[kind](_export(token, place, descriptors))
+                    if objects is None and kind != DEVICE:
+                        self._in_use[number] = source
+                sources[number] = source
         tensors: dict[int, Tensor] = {}
         try:
             for what, index, *details in leaves:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import os
 import signal
 import threading
 import time
@@ -11,7 +12,7 @@ from queue import SimpleQueue
 from typing import Any, Self
 
 from hal._checks import check_count, check_name
-from hal.errors import ClosedError, HalError, NotFoundError
+from hal.errors import ClosedError, HalError
 from hal.ipc.link import FULL, PING, STOPPED, Link
 from hal.ipc.session import Session
 from hal.ipc.slot_pool import SlotPool
@@ -23,7 +24,7 @@ _MOST_REQUESTS = 16
 #: For a client to copy the tensors of its last reply, whose memory goes with the server.
 _COPY_GRACE_SECONDS = 2.0
 #: After a failure to accept, such as for want of descriptors.
-_ACCEPT_PAUSE_SECONDS = 0.01
+_ACCEPT_PAUSE_SECONDS, _WAKE_SECONDS = 0.01, 0.5
 
 
 class _Visit(Session):
@@ -65,7 +66,7 @@ class Server:
         self._target, self._name, self._allow_pickle = target, name, allow_pickle
         self._visits: dict[Any, _Visit] = {}
         self._queue: SimpleQueue[tuple[_Visit, list[Any]] | None] = SimpleQueue()
-        self._is_stopping = False
+        self._is_stopping = self._cannot_accept = False
         self._exit: BaseException | None = None
         #: Goes to whichever comes first of `run` and `close`.
         self._claim = threading.Lock()
@@ -95,9 +96,9 @@ class Server:
 
     def stop(self) -> None:
         """Ask it to finish the calls in flight, and end. Safe in a method or a signal handler."""
-        if not self._is_stopping:
-            self._is_stopping = True
-            with contextlib.suppress(NotFoundError):  # a connection wakes the loop
+        self._is_stopping = True
+        if not self._finished.is_set():
+            with contextlib.suppress(HalError):  # a connection wakes the loop
                 self._hooks.hal_hang_up(self._hooks.hal_connect(self._address))
 
     def close(self) -> None:
@@ -109,7 +110,8 @@ class Server:
         elif self._own_threads[:1] == [] or (
             threading.current_thread() not in self._own_threads and self._own_threads[0].is_alive()
         ):
-            self._finished.wait()
+            while not self._finished.wait(_WAKE_SECONDS):
+                self.stop()  # which may have lacked the descriptors
 
     def __enter__(self) -> Self:
         return self
@@ -148,22 +150,26 @@ class Server:
     def _loop(self) -> None:
         listener = self._listener
         while not self._is_stopping:
-            # One request from each, in turn.
-            for ready in self._hooks.hal_ready(listener, math.inf):
-                if ready is listener:
-                    self._admit()
-                else:
-                    self._serve(ready)
+            ready = self._hooks.hal_ready(listener, math.inf)
+            for each in ready:  # one request from each, in turn
+                self._serve(each)
+            if listener in ready and not self._admit() and self._cannot_accept and len(ready) == 1:
+                time.sleep(_ACCEPT_PAUSE_SECONDS)
 
     def _admit(self) -> bool:
         try:
             channel = self._hooks.hal_accept(self._listener, None, 0)
         except HalError as error:
-            _log.warning("Server %r cannot take a client: %s", self._name, error)
-            time.sleep(_ACCEPT_PAUSE_SECONDS)
+            if not self._cannot_accept:
+                _log.warning("Server %r cannot take a client: %s", self._name, error)
+            self._cannot_accept = True
             return False
+        self._cannot_accept = False
         if channel is None:
             return False
+        if len(self._visits) >= self._max_clients:
+            for each in self._hooks.hal_ready(self._listener, 0):  # one may just have left
+                self._serve(each)
         link = Link(self._hooks, channel, "a client", True, self._allow_pickle, self._pool.share())
         self._visits[channel] = _Visit(link, self._target)
         if len(self._visits) > self._max_clients:
@@ -238,9 +244,10 @@ class Server:
             helper.join()
         deadline = time.monotonic() + _COPY_GRACE_SECONDS
         for visit in self._visits.values():
-            with contextlib.suppress(HalError):
+            with contextlib.suppress(Exception):
                 while visit.link.ledger.leaving and (left := deadline - time.monotonic()) > 0:
-                    visit.receive(left)
+                    if (request := visit.receive(left)) is not None:
+                        visit.answer(request)
 
     def _dismiss(self, channel: object, reason: int = STOPPED) -> None:
         visit = self._visits.pop(channel)
@@ -272,13 +279,18 @@ def _stopped_by_signals(server: Server) -> Iterator[None]:
     is_main = threading.current_thread() is threading.main_thread()
     taken = {n: old for n, old in defaults.items() if is_main and signal.getsignal(n) == old}
 
+    pid = os.getpid()
+
     def restore() -> None:
         for number, handler in taken.items():
             signal.signal(number, handler)
 
-    def stop(*_: object) -> None:
+    def stop(number: int, _: object) -> None:
         restore()
-        server.stop()
+        if os.getpid() == pid:
+            server.stop()
+        else:  # a child that a method forked
+            signal.raise_signal(number)
 
     try:
         for number in taken:

@@ -28,7 +28,7 @@ class SlotPool:
         raise OutOfMemoryError(
             f"The reply needs {nbytes:,} bytes, but server {self._name!r} has a pool of "
             f"{self._nbytes:,}. Unread replies hold {self.used:,}, of which {share.used:,} are "
-            "this client's. Make fewer calls at once, or raise the server's pool_bytes."
+            "this client's. Call again once they are read, or raise the server's pool_bytes."
         )
 
     def _add(self, share: "PoolShare", nbytes: int) -> None:

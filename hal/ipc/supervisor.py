@@ -111,7 +111,7 @@ class Supervisor:
     def _part(self, link: Link) -> None:
         """Before an idle link is closed."""
 
-    def _end(self, is_idle: bool) -> None:
+    def _end(self, is_idle: bool, unanswered: list[Call]) -> None:
         """After the link has been closed."""
 
     # In the supervisor's thread
@@ -200,7 +200,7 @@ class Supervisor:
             if is_idle := all(call.kind == PING for call in unanswered):
                 self._part(link)
             link.close()
-        self._end(is_idle)
+        self._end(is_idle, unanswered)
         for call in unanswered + client.take_queued():
             outcomes.append(
                 (call, failed(ClosedError(f"The client was closed before {call} ended.")))

@@ -74,6 +74,10 @@ class Visitor(Supervisor):
                 link.send(call.kind, slot.sequence, b"", call.message, slot)
                 link.receive(_PARTING_SECONDS)
 
+    def _end(self, is_idle: bool, unanswered: list[Call]) -> None:
+        for call in unanswered:  # which the server may yet run
+            call.take_back(is_returned=False, is_exposed=True)
+
     def _timed_out(self, call: Call) -> CallTimeoutError:
         return CallTimeoutError(
             f"Server {self._name!r} did not answer {call} in {self.client.timeout:g} s. "

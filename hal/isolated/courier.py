@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import time
 from collections import deque
 from collections.abc import Iterator
 from queue import Empty, SimpleQueue
@@ -14,6 +15,7 @@ from hal.ipc.link import RESULT, Received
 from hal.ipc.worker import Worker
 
 _BATCH_COMMANDS = 64
+_BURST_SECONDS = 0.001
 _CLOSE_SECONDS = 5.0
 
 
@@ -24,6 +26,7 @@ class Courier:
         self._worker, self._client, self._name = worker, worker._client, name
         #: The commands that are not known to have been sent, with the number of the first.
         self._batch: tuple[int, list[tuple[Any, ...]]] = 0, []
+        self._last_flush = 0.0
         #: The events that have been dropped. Finalizers add to it.
         self.dropped: deque[int] = deque()
         #: While a capture is being recorded, its commands.
@@ -44,7 +47,15 @@ class Courier:
             while self.dropped:
                 commands.append(("_forget", self.dropped.pop()))
             self.ask_later("run", first, pickle.dumps(commands))
-            self._batch = first + len(commands), []
+            self._batch, self._last_flush = (first + len(commands), []), time.monotonic()
+
+    def flush_if_idle(self) -> None:
+        """Start work at once after a pause, but keep a burst of it together."""
+        if self.captured is None and time.monotonic() - self._last_flush > _BURST_SECONDS:
+            self.flush()
+
+    def abort(self) -> None:
+        self._worker.close(0)
 
     def release(self, *command: Any) -> None:
         with contextlib.suppress(DeviceLostError):  # a lost device must still close

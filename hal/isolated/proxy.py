@@ -36,12 +36,12 @@ from hal.plugin import (
 )
 from hal.plugin.discovery import UnknownBackendError, hooks_of
 from hal.plugin.dispatch import Hooks
-from hal.shared.arrays import shared_array
+from hal.shared.arrays import keep_here, shared_array
 
 #: The worker does one thing at a time, so a wait there keeps other threads' commands out.
 _SLICE_SECONDS = 0.005
 #: For the worker to answer a question that needs no waiting.
-_ANSWER_SECONDS, _CHECK_SECONDS = 0.05, 1.0
+_ANSWER_SECONDS, _CHECK_SECONDS = 0.05, 0.25
 #: A copy of this size is worth starting while the host prepares the next.
 _EAGER_BYTES = 1 << 20
 #: The hooks that the proxy has only if the real backend does.
@@ -104,6 +104,8 @@ class Proxy(Backend):
         memory.number = self._next()
         arguments = memory.number, nbytes, kind, exportable, view
         memory.address, is_direct = self._courier.ask("alloc", *arguments)
+        if view is not None:
+            keep_here(view)
         if is_direct or kind == "host":
             memory.view, memory.coherent = view, is_direct
         return memory
@@ -203,7 +205,8 @@ class Proxy(Backend):
         scalars: Sequence[Any],
     ) -> None:
         bound = [(memory.number, *rest) for memory, *rest in bindings]  # type: ignore[attr-defined]
-        self._courier.queue("_launch", stream, int(kernel), size, bound, scalars)
+        self._courier.queue("_launch", stream, int(kernel), size, bound, list(map(_plain, scalars)))
+        self._courier.flush_if_idle()
 
     @hookimpl
     def hal_capture(self, record: Callable[[int], None]) -> int:
@@ -220,6 +223,18 @@ class Proxy(Backend):
     @hookimpl
     def hal_replay(self, stream: int, recording: int) -> None:
         self._courier.queue("_replay", stream, recording)
+        self._courier.flush_if_idle()
+
+    def abort(self) -> None:
+        """Kill the process. Safe from any thread."""
+        self._courier.abort()
+
+
+def _plain(scalar: Any) -> Any:
+    """The worker may lack the class of an enum."""
+    if isinstance(scalar, bool | np.generic):
+        return scalar
+    return int(scalar) if isinstance(scalar, int) else float(scalar)
 
 
 def start(choice: Choice | None) -> tuple[Hooks, DeviceInfo]:

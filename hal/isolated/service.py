@@ -10,6 +10,7 @@ from hal.device.selection import choose
 from hal.errors import DeviceLostError, HalError
 from hal.ipc.references import Exported
 from hal.plugin import Bytes, DeviceInfo, Kind, Limits, Memory, Reflected, Region
+from hal.shared.arrays import keep_here
 
 
 class Traits(NamedTuple):
@@ -44,13 +45,16 @@ class Service:
 
     def run(self, first: int, batch: bytes) -> None:
         """`first` numbers its first command. A batch may come again, longer, after Ctrl-C."""
-        for name, *arguments in pickle.loads(batch)[self._commands_run - first :]:
-            self._commands_run += 1
-            if self._failure is None:
-                try:
-                    getattr(self, name)(*arguments)
-                except Exception as error:
-                    self._failure = error
+        if self._failure is not None:
+            return
+        try:
+            if first > self._commands_run:
+                raise HalError("an earlier batch did not arrive")
+            for name, *arguments in pickle.loads(batch)[self._commands_run - first :]:
+                self._commands_run += 1
+                getattr(self, name)(*arguments)
+        except Exception as error:
+            self._failure = error
 
     def check(self) -> None:
         if (error := self._failure) is not None:
@@ -75,6 +79,7 @@ class Service:
         self._handles[number] = memory = memory or hooks.hal_alloc(nbytes, kind, exportable)
         if shared is not None and (is_direct or kind == "host"):
             self._shared[number] = shared
+            keep_here(shared)
         return memory.address, is_direct
 
     def invalidate(self, number: int, offset: int, nbytes: int) -> None:

@@ -1,5 +1,7 @@
 """Arrays in shared memory, which calls carry by reference."""
 
+import resource
+import weakref
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,10 @@ from hal.plugin import Bytes, Export
 from hal.plugin.discovery import host_hooks
 from hal.tree.arrays import Array, Shape
 from hal.tree.dtypes import encode_dtype
-from hal.tree.mappings import Mapping
+from hal.tree.mappings import Mapping, mapping_of
+
+_PART_OF_THE_LIMIT = 8
+_passable: "weakref.WeakValueDictionary[int, Bytes]" = weakref.WeakValueDictionary()
 
 
 def shared_array(shape: int | Shape, dtype: Any) -> Array:
@@ -35,9 +40,22 @@ def import_shared(export: Export) -> Bytes:
     memory = hooks.hal_import(export)
     try:
         assert memory.view is not None
-        return _shared(memory.view, export)
+        root = _shared(memory.view, export)
+        # Passing it on takes its descriptor, of which a server's clients must not use up all.
+        if len(_passable) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _PART_OF_THE_LIMIT:
+            _passable[id(root)] = root
+        else:
+            keep_here(root)
+        return root
     finally:
         hooks.hal_free(memory)
+
+
+def keep_here(array: Array) -> None:
+    """Close a shared array's descriptor. A call to a process that lacks it then copies it."""
+    mapping = mapping_of(array)
+    assert mapping is not None
+    mapping.export = lambda: None
 
 
 def bundle_bytes(data: Bytes) -> Bytes:

@@ -3,6 +3,8 @@
 Such a bundle's tree is a list of (kind, content) tuples, so `attach` opens it too.
 """
 
+import os
+import threading
 import weakref
 from collections.abc import Mapping
 from typing import Any, Literal, Self
@@ -10,14 +12,14 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from hal._checks import check_name
-from hal.errors import ClosedError
+from hal.errors import ClosedError, HalError
 from hal.plugin.discovery import host_hooks
 from hal.shared.bundles import Bundle, attach
 from hal.shared.format import HEADER_BYTES, array_parts, frame_parts
 from hal.tree.arrays import Array, Shape
 from hal.tree.flatten import Flat
 from hal.tree.layout import Layout, Spec, spec_of
-from hal.tree.nodes import ARRAY, LIST, TUPLE, VALUE, Node
+from hal.tree.nodes import ARRAY, LIST, MAX_DEPTH, TUPLE, VALUE, Node
 from hal.tree.outline import Outline
 from hal.tree.packed import Plan
 from hal.tree.values import encode_values
@@ -27,7 +29,7 @@ _NOUNS = {_METADATA: "metadata", _ARRAY: "an array", _DICT: "a dict of arrays"}
 
 
 class BundleWriter:
-    """Builds a bundle record by record. Each is copied in at once, and may then be dropped.
+    """Builds a bundle record by record. Each is copied in at once. Thread-safe.
 
     Nobody sees the bundle before `flush`. Closing the writer then lets go of it, as
     `Bundle.close` does; closing or dropping it earlier discards what was written.
@@ -38,6 +40,7 @@ class BundleWriter:
         self._name, self._persist, self._hooks = name, persist, host_hooks()
         self._draft: object = self._hooks.hal_create(name, HEADER_BYTES, replace)
         self._discard = weakref.finalize(self, self._hooks.hal_release, self._draft)
+        self._lock, self._pid = threading.RLock(), os.getpid()
         self._bundle: Bundle | None = None
         #: Each record's node, its encoded values, and its array leaves' indices among the specs.
         self._records: list[tuple[Node, bytes, list[int]]] = []
@@ -63,29 +66,28 @@ class BundleWriter:
 
     def reserve_dict(self, specs: Mapping[Any, tuple[int | Shape, Any]]) -> dict[Any, Array]:
         """The same for a dict of arrays, given the shape and the dtype of each."""
+        if not isinstance(specs, Mapping) or not all(
+            isinstance(s, tuple | list) and len(s) == 2 for s in specs.values()
+        ):
+            raise TypeError("reserve_dict takes a dict whose values are (shape, dtype) pairs.")
         stand_ins = {key: _stand_in(*spec) for key, spec in specs.items()}
         return dict(zip(specs, self._reserve(_DICT, stand_ins)))
 
     def flush(self) -> Bundle:
         """Give the bundle its name. It never changes again, even through a reserved array."""
-        self._check_open()
-        whole = Flat([], "tree")
-        whole.node = LIST, None, tuple(node for node, _, _ in self._records)
-        ties = tuple(index for _, _, indices in self._records for index in indices)
-        whole.ties = ties if len(ties) > len(self._specs) else None
-        plan = Plan(whole, self._specs, for_worker=False)
-        values = b"".join(values for _, values, _ in self._records)
-        nbytes = HEADER_BYTES + plan.nbytes + len(values)
-        header, *tail = frame_parts(plan, values)
-        self._hooks.hal_extend(self._draft, nbytes)
-        self._hooks.hal_write(self._draft, 0, [header])
-        self._hooks.hal_write(self._draft, self._end, tail)
-        for array in list(self._reserved.values()):
-            array.flags.writeable = False
-        self._hooks.hal_commit(self._draft, self._persist)
-        self._discard.detach()
-        self._bundle = Bundle(self._name, nbytes, self._draft)
-        return self._bundle
+        with self._lock:
+            self._check_open()
+            try:
+                nbytes = self._finish_draft()
+                self._hooks.hal_commit(self._draft, self._persist)
+            except HalError:
+                self._hooks.hal_extend(self._draft, self._end)  # so that more may be added
+                raise
+            self._discard.detach()
+            for array in list(self._reserved.values()):
+                array.flags.writeable = False
+            self._bundle = Bundle(self._name, nbytes, self._draft)
+            return self._bundle
 
     def close(self) -> None:
         self._discard()
@@ -108,30 +110,48 @@ class BundleWriter:
         state = "open" if self._discard.alive else "flushed" if self._bundle else "closed"
         return f"<hal.BundleWriter {self._name!r}, {len(self._records)} records, {state}>"
 
+    def _finish_draft(self) -> int:
+        whole = Flat([], "tree")
+        whole.node = LIST, None, tuple(node for node, _, _ in self._records)
+        ties = tuple(index for _, _, indices in self._records for index in indices)
+        whole.ties = ties if len(ties) > len(self._specs) else None
+        plan = Plan(whole, self._specs, for_worker=False)
+        values = b"".join(values for _, values, _ in self._records)
+        nbytes = HEADER_BYTES + plan.nbytes + len(values)
+        header, *tail = frame_parts(plan, values)
+        self._hooks.hal_extend(self._draft, nbytes)
+        self._hooks.hal_write(self._draft, 0, [header])
+        self._hooks.hal_write(self._draft, self._end, tail)
+        return nbytes
+
     def _check_open(self) -> None:
+        if os.getpid() != self._pid:
+            raise ClosedError("A forked child may fill reserved arrays, but cannot use the writer.")
         if not self._discard.alive:
             state = "flushed, and never changes" if self._bundle else "closed"
             raise ClosedError(f"Bundle {self._name!r} has been {state}. Start another writer.")
 
     def _write(self, kind: str, content: Any) -> None:
-        flat, layout = self._prepare(kind, content)
-        try:
-            for offset, pieces in array_parts(layout, flat, self._end):
-                self._hooks.hal_write(self._draft, offset, pieces)
-        except BaseException:
-            self._hooks.hal_extend(self._draft, self._end)
-            raise
-        self._add(kind, flat, layout)
+        with self._lock:
+            flat, layout = self._prepare(kind, content)
+            try:
+                for offset, pieces in array_parts(layout, flat, self._end):
+                    self._hooks.hal_write(self._draft, offset, pieces)
+            except BaseException:
+                self._hooks.hal_extend(self._draft, self._end)
+                raise
+            self._add(kind, flat, layout)
 
     def _reserve(self, kind: str, stand_ins: Any) -> list[Array]:
-        flat, layout = self._prepare(kind, stand_ins)
-        room: Array = np.empty(0, np.uint8)
-        if layout.nbytes:
-            room = self._hooks.hal_map(self._draft, self._end, layout.nbytes)
-        arrays = layout.views(room)
-        self._reserved.update({id(array): array for array in arrays})
-        self._add(kind, flat, layout)
-        return [arrays[index] for index in flat.leaf_indices()]
+        with self._lock:
+            flat, layout = self._prepare(kind, stand_ins)
+            room: Array = np.empty(0, np.uint8)
+            if layout.nbytes:
+                room = self._hooks.hal_map(self._draft, self._end, layout.nbytes)
+            arrays = layout.views(room)
+            self._reserved.update({id(array): array for array in arrays})
+            self._add(kind, flat, layout)
+            return [arrays[index] for index in flat.leaf_indices()]
 
     def _prepare(self, kind: str, content: Any) -> tuple[Flat, Layout]:
         self._check_open()
@@ -143,10 +163,17 @@ class BundleWriter:
             or content is None
             or (node == ARRAY if kind == _ARRAY else is_flat_dict)
         ):
+            if kind == _DICT and isinstance(content, Mapping):
+                key = next(key for key, child in zip(node[1], node[2]) if child != ARRAY)
+                raise TypeError(
+                    f"dict[{key!r}] is not an array. Leave it out, or use write_metadata()."
+                )
             raise TypeError(
                 f"This record takes {_NOUNS[kind]} or None, which this {type(content).__name__} "
                 "is not. For any other tree, use write_metadata()."
             )
+        if _depth(node) > MAX_DEPTH - 2:  # the list of records, and this one's tuple
+            raise ValueError(f"A record may nest {MAX_DEPTH - 2} deep, and this one nests deeper.")
         flat.check_dtypes()
         flat.settle_tensors()
         layout = Layout.of(map(spec_of, flat.arrays))
@@ -240,6 +267,10 @@ def _fresh(content: Any) -> Any:
     """New containers over the same arrays, so that changing one does not outlast `rewind`."""
     flat = Flat(content, "record")
     return Outline(flat.node, flat.ties, flat.torch).build(flat.arrays, flat.values)
+
+
+def _depth(node: Node) -> int:
+    return 0 if isinstance(node, str) else 1 + max(map(_depth, node[2]), default=0)
 
 
 def _is_record(item: Any) -> bool:

@@ -19,7 +19,12 @@ def hook_calls(*names: str) -> Iterator[list[str]]:
             seen.append(name)
             return (yield)
 
-        return hookimpl(wrapper=True)(watch)
+        def watch_pool(self: object, exportable: bool) -> Generator[None, Any, Any]:
+            if not exportable:  # or the slots of an isolated device's calls would count
+                seen.append(name)
+            return (yield)
+
+        return hookimpl(wrapper=True)(watch_pool if name == "alloc" else watch)
 
     with wrap(type("Watcher", (), {f"hal_{name}": watcher(name) for name in names})()):
         yield seen

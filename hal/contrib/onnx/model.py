@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from hal._checks import check_timeout
-from hal.contrib.onnx.session import STRINGS, Session, unpack_strings
+from hal.contrib.onnx.session import STRINGS, Session, has_strings, signature_of, unpack_strings
 from hal.contrib.onnx.specs import OnnxSpec, as_argument, as_array, check_shape, spec_from
 from hal.device.checks import as_shape
 from hal.errors import ClosedError, NotFoundError, RemoteError
@@ -41,6 +41,8 @@ class OnnxModel:
         options: Mapping[str, Any] | None = None,
         call_timeout: float | None = None,
     ) -> None:
+        if not isinstance(isolated, bool):
+            raise TypeError(f"isolated must be True or False, not {isolated!r}.")
         if not isinstance(options, Mapping | None):
             raise TypeError(
                 f"options must be a dict of SessionOptions' attributes, not {options!r}."
@@ -61,11 +63,12 @@ class OnnxModel:
         else:
             self._session = Session(*arguments)
         self._call: Callable[..., Any] = self._worker.call if self._worker else self._call_here
+        description = self._call("describe")
+        self._signature = signature_of(description)
         self._inputs, self._defaulted, self._outputs = (
-            {name: spec_from(name, *rest) for name, *rest in group}
-            for group in self._call("describe")
+            {name: spec_from(name, *rest) for name, *rest in group} for group in description
         )
-        self._has_strings = any(spec.type == STRINGS for spec in self._outputs.values())
+        self._with_strings = {n for n, spec in self._outputs.items() if has_strings(spec.type)}
         #: Each input's name, dtype and shape that have passed the checks as they were.
         self._passed: set[tuple[str, np.dtype[Any], Shape]] = set()
         self._buffers: dict[str, Array] = {}
@@ -110,9 +113,9 @@ class OnnxModel:
             method, arguments, names = self._request(feeds, outputs)
             results = self._named(method, self._call(method, *arguments), names)
         except Exception as error:
-            self._last_error = error
+            self._note(error)
             raise
-        self._last_error = None
+        self._note(None)
         return results
 
     def input(self, name: str, shape: int | Shape | None = None) -> Array:
@@ -175,11 +178,14 @@ class OnnxModel:
             raise RuntimeError(f"There is no output {name!r} yet. Call forward() first.")
         return self._results[name]
 
-    def close(self) -> None:
-        """Finish what has been started, and unload the model. Outputs stay valid."""
+    def close(self, timeout: float | None = None) -> None:
+        """Finish what has been started, and unload the model. Outputs stay valid.
+
+        After `timeout` seconds, an isolated model's process is killed.
+        """
         self._is_closed = True
         if self._worker is not None:
-            self._worker.close()
+            self._worker.close(timeout)
         if self._thread is not None:
             self._thread.shutdown()
         self._session, self._buffers = None, {}
@@ -195,6 +201,11 @@ class OnnxModel:
     def __repr__(self) -> str:
         ends = f"{', '.join(self._inputs)} -> {', '.join(self._outputs)}"
         return f"<hal.OnnxModel {ends}, {'closed' if self._is_closed else f'pid {self.pid}'}>"
+
+    def _note(self, error: BaseException | None) -> None:
+        if self._pending is not None and self._pending.done():
+            self._collect()  # which ended earlier
+        self._last_error = error
 
     def _call_here(self, method: str, *arguments: Any) -> Any:
         return getattr(self._session, method)(*arguments)
@@ -221,13 +232,13 @@ class OnnxModel:
             )
         checked = {name: self._checked(name, value) for name, value in feeds.items()}
         if outputs is None and checked.keys() == self._inputs.keys():
-            return "run_all", [checked[name] for name in self._inputs], self._outputs
+            return "run_all", [self._signature, *map(checked.get, self._inputs)], self._outputs
         for name, spec in self._inputs.items():
             if name not in checked and not spec.type.startswith("optional"):
                 raise ValueError(f"Input {name!r} is missing. The model takes {self.input_names}.")
         names = [outputs] if isinstance(outputs, str) else list(outputs or self._outputs)
         _check_known("output", names, self._outputs)
-        return "run", (checked, names), names
+        return "run", (self._signature, checked, names), names
 
     def _checked(self, name: str, value: Any) -> Any:
         if type(value) is not np.ndarray:
@@ -245,8 +256,8 @@ class OnnxModel:
     def _named(self, method: str, results: Any, names: Iterable[str]) -> dict[str, Any]:
         is_bare = method == "run_all" and len(self._outputs) == 1
         named = dict(zip(names, (results,) if is_bare else results))
-        for name in named if self._has_strings else ():
-            if self._outputs[name].type == STRINGS:
+        for name in self._with_strings:
+            if name in named:
                 named[name] = unpack_strings(named[name])
         return named
 
@@ -258,10 +269,11 @@ class OnnxModel:
             self._collect()
 
     def _collect(self) -> None:
-        assert self._pending is not None
-        self._last_error = self._failure = self._pending.exception()
+        if (pending := self._pending) is None:
+            return
+        self._last_error = self._failure = pending.exception()
         if self._failure is None:
-            self._results = self._name_results(self._pending.result())
+            self._results = self._name_results(pending.result())
         self._pending = None
 
 

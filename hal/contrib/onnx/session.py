@@ -1,6 +1,8 @@
 """An ONNX Runtime session, as a worker serves it: its arguments and results are trees."""
 
 import difflib
+import re
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,13 +14,25 @@ STRINGS = "tensor(string)"
 _UNREADABLE = ("InvalidProtobuf", "InvalidGraph", "InvalidArgument", "NoModel", "Fail")
 
 
-def pack_strings(array: Any) -> dict[str, Any]:
+def pack_strings(value: Any) -> Any:
     """NumPy's own string types would lose trailing NULs, and pad all to the longest."""
-    return {"shape": array.shape, "items": array.ravel().tolist()}
+    if isinstance(value, np.ndarray):
+        return {"shape": value.shape, "items": value.ravel().tolist()}
+    return None if value is None else list(map(pack_strings, value))  # an optional, or a sequence
 
 
-def unpack_strings(packed: dict[str, Any]) -> Any:
-    return np.array(packed["items"], object).reshape(packed["shape"])
+def unpack_strings(packed: Any) -> Any:
+    if isinstance(packed, dict):
+        return np.array(packed["items"], object).reshape(packed["shape"])
+    return None if packed is None else list(map(unpack_strings, packed))
+
+
+def has_strings(type_name: str) -> bool:
+    return STRINGS in type_name and "map(" not in type_name
+
+
+def signature_of(description: Any) -> int:
+    return zlib.crc32(repr(description).encode())
 
 
 class Session:
@@ -59,7 +73,14 @@ class Session:
             *session.get_overridable_initializers(),
             *session.get_outputs(),
         )
-        self._strings = {each.name for each in arguments if each.type == STRINGS}
+        self._strings = {each.name for each in arguments if has_strings(each.type)}
+        for each in arguments:
+            if re.search(r"bfloat16|float[48]|int[24]\)", each.type):
+                raise TypeError(
+                    f"{label} has {each.name!r} of the type {each.type}, which ONNX Runtime cannot "
+                    "pass as a NumPy array. Add a Cast node to the model."
+                )
+        self._signature = signature_of(self.describe())
 
     def describe(self) -> list[list[tuple[str, str, list[Any]]]]:
         """The name, type and shape of each input, each that has a default, and each output."""
@@ -67,12 +88,17 @@ class Session:
         groups = session.get_inputs(), session.get_overridable_initializers(), session.get_outputs()
         return [[(each.name, each.type, each.shape) for each in group] for group in groups]
 
-    def run_all(self, *values: Any) -> Any:
+    def run_all(self, signature: int, *values: Any) -> Any:
         """The usual case, in its cheapest form: each input, in order. A lone output comes bare."""
-        results = self.run(dict(zip(self._inputs, values)), self._outputs)
+        results = self.run(signature, dict(zip(self._inputs, values)), self._outputs)
         return results[0] if len(results) == 1 else results
 
-    def run(self, feeds: dict[str, Any], outputs: Sequence[str]) -> list[Any]:
+    def run(self, signature: int, feeds: dict[str, Any], outputs: Sequence[str]) -> list[Any]:
+        if signature != self._signature:
+            raise RuntimeError(
+                f"{self._label} was loaded again after a crash, and now has other inputs or "
+                "outputs. Make a new OnnxModel."
+            )
         if strings := self._strings:
             feeds = {n: unpack_strings(each) if n in strings else each for n, each in feeds.items()}
         try:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hal.contrib.onnx.session import STRINGS, pack_strings
+from hal.contrib.onnx.session import STRINGS, has_strings, pack_strings
 from hal.device.tensor import Tensor
 from hal.tree.arrays import Array, Shape, as_numpy
 
@@ -68,6 +68,8 @@ def as_array(spec: OnnxSpec, value: Any) -> Array:
             is_whole = found.dtype.kind in "iu" and dtype.kind in "iu"
             is_fit = not found.size or is_whole or np.can_cast(found.dtype, dtype, "same_kind")
             array = np.asarray(value, dtype) if is_fit else found
+            if is_whole and not np.array_equal(array, found):
+                raise OverflowError("some of its numbers do not fit")
         except (OverflowError, ValueError) as error:
             raise ValueError(f"{label} cannot be made an array of {dtype}: {error}") from None
     elif array.dtype.newbyteorder("=") == dtype:
@@ -81,6 +83,11 @@ def as_array(spec: OnnxSpec, value: Any) -> Array:
 def as_argument(spec: OnnxSpec, value: Any) -> Any:
     """Return an input as a session takes it."""
     if spec.dtype is None:
-        return value
+        if not has_strings(spec.type) or value is None:
+            return value
+        item = spec_from(spec.name, STRINGS, [])
+        if "seq(" in spec.type:
+            return [as_argument(item, each) for each in value]
+        return as_argument(item, value)
     array = as_array(spec, value)
     return pack_strings(array) if spec.type == STRINGS else array

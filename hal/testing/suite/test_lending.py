@@ -7,7 +7,6 @@ import pytest
 
 import hal
 from hal.testing.comparing import assert_same
-from hal.testing.watching import hook_calls
 
 pytestmark = pytest.mark.export
 #: A small tensor is always copied for a loan. A large one moves, and is then lent where it lies.
@@ -50,20 +49,21 @@ def test_a_tensor_arrives_with_its_spec_on_the_same_device(device, borrower):
 
 
 def test_a_repeated_loan_copies_nothing_and_none_passes_through_the_host(device, borrower):
-    tensor = device.zeros(SIZES[1], "u4")
+    tensor, between = device.zeros(SIZES[1], "u4"), []
 
     class Watcher:
         @hal.plugin.hookimpl(wrapper=True)
-        def hal_alloc(self, kind):
-            kinds.append(kind)
+        def hal_copy(self, source, target):
+            between.append((source.view is None, target.view is None))
             return (yield)
 
-    kinds = []
+    is_unmapped = tensor._span()[0].memory.view is None
     with hal.plugin.wrap(Watcher()):
         lend_twice(borrower, tensor)
-    with hook_calls("copy", "alloc", "export") as calls:
+        assert len(between) == 3  # there and back, and then the move
         lend_twice(borrower, tensor)
-    assert (calls, kinds.count("device")) == ([], 2)
+    assert len(between) == 3
+    assert not is_unmapped or set(between) == {(True, True)}
 
 
 def test_overlapping_tensors_still_overlap_for_the_borrower(device, borrower):

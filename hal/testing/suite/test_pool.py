@@ -19,7 +19,9 @@ def allocations(capacity=1 << 60):
 
     class Watcher:
         @hookimpl(wrapper=True)
-        def hal_alloc(self, nbytes):
+        def hal_alloc(self, nbytes, exportable):
+            if exportable:  # not the pool's, but for the calls to an isolated device
+                return (yield)
             if sum(live.values()) + nbytes > capacity:
                 raise hal.OutOfMemoryError("The device is full.")
             memory = yield

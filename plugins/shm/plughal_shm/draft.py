@@ -115,16 +115,17 @@ class Draft:
 
     def commit(self, persist: bool) -> None:
         descriptor = self._descriptor.fileno()
-        for mapping, offset in list(self._mappings.items()):
-            with self._reopened() as file:
-                mapping.make_private(file, offset)
+        unlocked = self._reopened() if self._mappings else Descriptor(-1)
         os.fchmod(descriptor, 0o600 | (stat.S_ISVTX if persist else 0))
         with no_fork, Folder(self._path) as folder:
             locks.try_lock(descriptor, locks.PUBLISHER)  # nobody else can have it open yet
             # A bundle that persists needs no holder, who would keep its memory past `unlink`.
-            if not persist:
+            if not persist and self._pin is None:
                 self._pin = locks.pin(descriptor, inheritable=False)
             folder.link(descriptor, self._file, self._replace)
+            with unlocked as file:
+                for mapping, offset in list(self._mappings.items()):
+                    mapping.make_private(file, offset)
             self._descriptor.close()
             _writing.discard(self)
             if (displaced := _held.get((self._path, self._file))) is not None:
