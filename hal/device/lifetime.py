@@ -25,6 +25,7 @@ from hal.plugin.dispatch import Hooks
 _SLICE_SECONDS = 0.02
 #: Freed pieces wait, for an allocation that can take one as it is, until they come to this much.
 _LINGERING_BYTES = 32 << 20
+_DRAIN_ATTEMPTS = 3
 _is_finalizing = sys.is_finalizing
 _serials = itertools.count()
 
@@ -262,8 +263,10 @@ class Lifetime:
         with self.lock:
             queued = {timeline: timeline.queued for timeline in self._timelines}
         for timeline, command in queued.items():
-            with contextlib.suppress(HalError):  # a lost device must still close
-                self.wait(timeline, command)
+            # A lost device must still close, but a passing failure must not free what is in use.
+            for _ in range(_DRAIN_ATTEMPTS):
+                with contextlib.suppress(HalError):
+                    self.wait(timeline, command)
 
     def close(self) -> None:
         if position.timeline in self._timelines:

@@ -84,7 +84,7 @@ class Client:
                 try:
                     reply = link.receive(self.timeout)
                 except HalError as error:
-                    self.fault = error  # for the supervisor, which will not read it again
+                    self.fault = error.with_traceback(None)  # for the supervisor to act on
                 with self._lock:
                     if reply is not None and reply[1] != call.number:
                         self._stray, reply = reply, None
