@@ -14,6 +14,7 @@ from hal.testing.comparing import assert_same
 from hal.testing.watching import hook_calls
 from support import cuda_kernels
 from support.pages import code_of
+from support.processes import background_python
 from support.variants import VARIANTS, prepare
 
 ROOT = Path(__file__).parent.parent
@@ -190,6 +191,21 @@ def test_a_thread_that_outlives_the_main_one_opens_the_gpu(backend):
     assert (
         python("-c", f"import hal, threading; threading.Thread(target={late}).start()") == "[0]\n"
     )
+
+
+def test_a_server_borrows_and_lets_go_before_the_memory_is_freed(device):
+    code = "from hal.testing.borrower import Borrower; hal.serve(Borrower(), 'service')"
+    with background_python(code) as server:
+        with hal.connect("service", timeout=60) as client, hook_calls("export_event") as events:
+            tensors = [device.zeros(count, "u4") for count in (4, MIB)]
+            for value in (1, 2, 3):
+                for tensor in tensors:
+                    tensor.fill(value)
+                    assert set(client.call("swap", tensor, 9)) == {value}
+                    assert set(client.call("echo", tensor).numpy()) == {9}
+        device.close()
+        server.terminate()
+        assert (server.wait(), events) == (0, [])  # a client's event might never complete
 
 
 def test_a_process_cannot_import_its_own_export(device):
