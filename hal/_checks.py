@@ -1,9 +1,10 @@
-"""Checks of arguments that several public functions take."""
+"""Checks of arguments, and of limits, that several public functions share."""
 
 import math
 import numbers
 import operator
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 MAX_NAME_BYTES = 200
@@ -43,3 +44,18 @@ def check_name(noun: str, name: object) -> None:
 def check_public(method: str) -> None:
     if method.startswith("_") and method != "__call__":
         raise AttributeError(f"{method!r} is private, and only public methods may be called.")
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known name, or "" if none is near."""
+    import difflib  # only an error needs it
+
+    close = difflib.get_close_matches(name, list(known), n=1)
+    return f"Did you mean {close[0]!r}?" if close else ""
+
+
+def descriptor_allowance() -> int:
+    """How many descriptors one kind of thing may keep, if it can do without: an eighth of all."""
+    import resource  # which other systems lack, and they must get as far as their own error
+
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8

@@ -1,11 +1,11 @@
 """Which backend the user asked for, and how: by argument, environment or config file."""
 
-import difflib
 import os
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hal._checks import did_you_mean
 from hal.errors import ConfigError
 
 _KEYS = ("backend", "isolated")
@@ -120,7 +120,6 @@ def _checked(settings: object, origin: str) -> tuple[dict[str, Any], str]:
         raise ConfigError(f"{origin} must be a table of settings, not {settings!r}.")
     for key in settings:
         if key not in _KEYS:
-            close = difflib.get_close_matches(key.lower(), _KEYS, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"Known keys: {', '.join(_KEYS)}."
+            hint = did_you_mean(key.lower(), _KEYS) or f"Known keys: {', '.join(_KEYS)}."
             raise ConfigError(f"{origin} has the unknown key {key!r}. {hint}")
     return settings, origin

@@ -244,9 +244,15 @@ def copy(context: Context, timeline: Timeline, source: Span, target: Span) -> No
         copy(context, timeline, source, spare)
         copy(context, timeline, spare, target)
         return
-    regions = ((block.offset + start, to_block.offset + to, nbytes),)
-    arguments = block.memory, to_block.memory, regions
+    arguments = copy_arguments(source, target)
     submit(context, timeline, ((source,), (target,), "hal_copy", arguments, None))
+
+
+def copy_arguments(source: Span, target: Span) -> tuple[Any, ...]:
+    """What `hal_copy` takes after the stream."""
+    (block, start, stop), (to_block, to, _) = source, target
+    regions = ((block.offset + start, to_block.offset + to, stop - start),)
+    return block.memory, to_block.memory, regions
 
 
 def may_alias(one: Span, other: Span) -> bool:

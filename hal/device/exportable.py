@@ -1,24 +1,23 @@
 """Device memory that other processes may import. The pool's own memory is not of that kind."""
 
 import contextlib
-import itertools
 import os
-import resource
 import sys
 
-from hal.device.commands import issue
+from hal._checks import descriptor_allowance
+from hal.device.commands import copy_arguments, issue
 from hal.device.context import Block, Context, Span
 from hal.device.tensor import Claim
 from hal.device.timeline import Marks
 from hal.errors import HalError
 from hal.plugin import Kind
+from hal.tree.mappings import next_serial
 
 #: A smaller block is copied for each loan, in less time than the call takes.
 _MOVED_FROM_BYTES = 256 << 10
 #: Each allocation may hold a descriptor, and one message may have to carry them all.
-_MOST_ALLOCATIONS, _PART_OF_THE_LIMIT = 128, 8
+_MOST_ALLOCATIONS = 128
 _SMALLEST_ARENA, _MOST_IDLE_ARENAS = 64 << 10, 8
-_serials = itertools.count()
 
 
 class Exportable:
@@ -28,7 +27,7 @@ class Exportable:
 
     def __init__(self, context: Context, nbytes: int, kind: Kind) -> None:
         self._context, self.kind = context, kind
-        self.serial, self.pid = next(_serials), os.getpid()
+        self.serial, self.pid = next_serial(), os.getpid()
         self.base = context.allocate_exportable(nbytes, kind)
         with context.lock:
             context.check_open()
@@ -95,8 +94,8 @@ def move_if_worthwhile(claim: Claim) -> None:
     if block is None or block.piece[0].borrowed is not None or block.nbytes < _MOVED_FROM_BYTES:
         return
     claim.loans += 1
-    most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _PART_OF_THE_LIMIT
-    if claim.loans < 2 or len(context.shares.kept) >= min(most, _MOST_ALLOCATIONS):
+    most = min(descriptor_allowance(), _MOST_ALLOCATIONS)
+    if claim.loans < 2 or len(context.shares.kept) >= most:
         return
     nbytes, alone = block.nbytes, object()
     if sys.getrefcount(block) > sys.getrefcount(alone) + 1:
@@ -145,9 +144,7 @@ def _move(claim: Claim, new: Block) -> bool:
 
 def copy_now(context: Context, source: Span, target: Span) -> None:
     """Under the lock, queue a copy past the backlog. The caller has the turn, or new memory."""
-    (block, start, stop), (to_block, to, _) = source, target
-    regions = ((block.offset + start, to_block.offset + to, stop - start),)
-    arguments = block.memory, to_block.memory, regions
+    arguments = copy_arguments(source, target)
     issue(context.exchange_timeline(), (source,), (target,), "hal_copy", arguments)
 
 

@@ -1,6 +1,6 @@
 """Copying straight from one open device to another of the same backend."""
 
-from hal.device.commands import COMMAND_BYTES, issue, order, pace, shares_of
+from hal.device.commands import COMMAND_BYTES, copy_arguments, issue, order, pace, shares_of
 from hal.device.context import Context, Span
 from hal.device.timeline import Timeline
 
@@ -24,9 +24,8 @@ def copy(source: _Side, target: _Side) -> bool:
         if theirs.is_doomed:
             return False
         issue(ours, (), (), "hal_wait", (other.hooks.hal_record(theirs.handle),))
-        regions = ((read[0].offset + read[1], written[0].offset + written[1], read[2] - read[1]),)
         try:
-            issue(ours, (), [written], "hal_copy", (read[0].memory, written[0].memory, regions))
+            issue(ours, (), [written], "hal_copy", copy_arguments(read, written))
         finally:
             # To the source's tracker, this wait is the read: writes and frees come after it.
             issue(theirs, [read], (), "hal_wait", (ours.point_after(ours.queued)[1],))

@@ -1,6 +1,6 @@
 """Tensors from another process: borrowed until the reply, or copied out of an arena."""
 
-from hal.device.arranged import extent, tensor_for
+from hal.device.arranged import tensor_for
 from hal.device.backlog import Entry
 from hal.device.commands import issue, wait_for_others
 from hal.device.context import Block, Context, Span
@@ -91,8 +91,7 @@ def copies_of(tensors: list[Tensor]) -> list[Tensor]:
     """Copy tensors into their devices' own memory, and wait, so that their sender may go on."""
     copies = []
     for tensor in tensors:
-        context, spec = tensor._claim.context, tensor.spec
-        nbytes = extent(spec, context.limits.alignment)[1]
+        context, spec, nbytes = tensor._claim.context, tensor.spec, tensor.nbytes
         block = context.allocate(nbytes, spec.kind) if nbytes else None
         copies.append(tensor_for(Claim(tensor.device, spec.kind, block), 0, spec))
         if block is not None and (source := tensor._span()):

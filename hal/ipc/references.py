@@ -96,7 +96,7 @@ class References:
     def _add_array(self, index: int, array: Array, mapping: Mapping, known: Container[int]) -> bool:
         if mapping.export is None or not array.size or array.dtype.hasobject:
             return False
-        number = 2 * mapping.serial
+        number = mapping.serial
         if number not in self.sources:
             has_room = len(self.sources) < _MOST_MAPPINGS
             export = mapping.export() if has_room and number not in known else None
@@ -133,7 +133,7 @@ class References:
                 if place is not None:
                     life, offset = place
                     memory = life.exportable
-                    number = 2 * memory.serial + 1
+                    number = memory.serial
                     self.sources[number] = Source(DEVICE, life, memory.export, memory)
                 self.leaves.append((TENSOR, index, number, offset, *_form_of(tensor), name))
             self.devices.append(tensors[0]._claim.device)

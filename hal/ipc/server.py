@@ -24,7 +24,9 @@ _MOST_REQUESTS = 16
 #: For a client to copy the tensors of its last reply, whose memory goes with the server.
 _COPY_GRACE_SECONDS = 2.0
 #: After a failure to accept, such as for want of descriptors.
-_ACCEPT_PAUSE_SECONDS, _WAKE_SECONDS = 0.01, 0.5
+_ACCEPT_PAUSE_SECONDS = 0.01
+#: How often `close` wakes the loop again.
+_WAKE_SECONDS = 0.5
 
 
 class _Visit(Session):
@@ -107,7 +109,7 @@ class Server:
         if self._claim.acquire(blocking=False):
             self._hooks.hal_hang_up(self._listener)
             self._finished.set()
-        elif self._own_threads[:1] == [] or (
+        elif not self._own_threads or (
             threading.current_thread() not in self._own_threads and self._own_threads[0].is_alive()
         ):
             while not self._finished.wait(_WAKE_SECONDS):

@@ -2,8 +2,8 @@
 
 import contextlib
 import copy
-import time
 
+from hal._waiting import poll
 from hal.errors import CallTimeoutError, ClosedError, HalError, NotFoundError, WorkerDiedError
 from hal.ipc.calls import Call, ping
 from hal.ipc.client import Client
@@ -11,7 +11,6 @@ from hal.ipc.link import FULL, STOPPED, Link, failed
 from hal.ipc.supervisor import SLICE_SECONDS, Supervisor
 from hal.plugin.discovery import host_hooks
 
-_LONGEST_PAUSE_SECONDS = 0.02
 #: For the server to let go of this process's device memory, before that is freed.
 _PARTING_SECONDS = 1.0
 
@@ -86,16 +85,17 @@ class Visitor(Supervisor):
 
 
 def _find(name: str, patience: float) -> tuple[object, int]:
-    hooks, deadline, pause = host_hooks(), time.monotonic() + patience, 0.001
-    while True:
+    hooks = host_hooks()
+
+    def attempt() -> tuple[object, int] | None:
         if (found := hooks.hal_locate(name)) is not None:
             with contextlib.suppress(NotFoundError):
                 return hooks.hal_connect(found[0]), found[1]
-        if (remaining := deadline - time.monotonic()) <= 0:
-            break
-        time.sleep(min(pause, remaining))
-        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
-    if found is not None:
+        return None
+
+    if (connected := poll(attempt, patience)) is not None:
+        return connected
+    if (found := hooks.hal_locate(name)) is not None:
         raise NotFoundError(
             f"Server {name!r} (process {found[1]}) takes no connection. It may be stopping, "
             "too busy, or in another network namespace."

@@ -1,11 +1,11 @@
 """Finding backends by entry point. Each is imported only when it is asked for."""
 
-import difflib
 import functools
 import importlib
 import sys
 from typing import TYPE_CHECKING
 
+from hal._checks import did_you_mean
 from hal.errors import BackendUnavailableError, ConfigError
 from hal.plugin.dispatch import Hooks
 from hal.plugin.handles import Backend
@@ -30,8 +30,7 @@ def installed() -> dict[str, str]:
 def find_backend(name: str, origin: str) -> type[Backend]:
     references = installed()
     if name not in references:
-        close = difflib.get_close_matches(name, references, n=1)
-        hint = f"Did you mean {close[0]!r}?" if close else "Install its package, or pick another."
+        hint = did_you_mean(name, references) or "Install its package, or pick another."
         raise UnknownBackendError(
             f"Backend {name!r}, set by {origin}, is not installed "
             f"(installed: {', '.join(sorted(references)) or 'none'}). {hint}"

@@ -1,18 +1,17 @@
 """Arrays in shared memory, which calls carry by reference."""
 
-import resource
 import weakref
 from typing import Any
 
 import numpy as np
 
+from hal._checks import descriptor_allowance
 from hal.plugin import Bytes, Export
 from hal.plugin.discovery import host_hooks
 from hal.tree.arrays import Array, Shape
 from hal.tree.dtypes import encode_dtype
 from hal.tree.mappings import Mapping, mapping_of
 
-_PART_OF_THE_LIMIT = 8
 _passable: "weakref.WeakValueDictionary[int, Bytes]" = weakref.WeakValueDictionary()
 
 
@@ -42,7 +41,7 @@ def import_shared(export: Export) -> Bytes:
         assert memory.view is not None
         root = _shared(memory.view, export)
         # Passing it on takes its descriptor, of which a server's clients must not use up all.
-        if len(_passable) < resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _PART_OF_THE_LIMIT:
+        if len(_passable) < descriptor_allowance():
             _passable[id(root)] = root
         else:
             keep_here(root)

@@ -9,7 +9,8 @@ import numpy as np
 
 from hal.tree.arrays import Array
 
-_serials = itertools.count()
+#: Numbers all memory that may be shared with another process, a device's too.
+next_serial = itertools.count().__next__
 
 
 class Mapping:
@@ -27,7 +28,7 @@ class Mapping:
         self.is_constant = is_constant
         #: Describes it for another process, or returns None. A slot is never passed on.
         self.export = export
-        self.serial = next(_serials)
+        self.serial = next_serial()
 
     def root(self) -> Array:
         return self.lend(np.frombuffer(self.data.data, np.uint8))

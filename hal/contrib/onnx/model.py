@@ -1,7 +1,6 @@
 """`OnnxModel`."""
 
 import concurrent.futures
-import difflib
 import functools
 import math
 import os
@@ -11,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from hal._checks import check_timeout
+from hal._checks import check_timeout, did_you_mean
 from hal.contrib.onnx.session import STRINGS, Session, has_strings, signature_of, unpack_strings
 from hal.contrib.onnx.specs import OnnxSpec, as_argument, as_array, check_shape, spec_from
 from hal.device.checks import as_shape
@@ -295,6 +294,5 @@ def _source_of(model: Any) -> tuple[str | bytes, str]:
 def _check_known(noun: str, names: Iterable[str], known: Mapping[str, OnnxSpec]) -> None:
     for name in names:
         if name not in known:
-            close = difflib.get_close_matches(str(name), known, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"It has {list(known)}."
+            hint = did_you_mean(str(name), known) or f"It has {list(known)}."
             raise ValueError(f"The model has no {noun} {name!r}. {hint}")

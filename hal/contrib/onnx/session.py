@@ -1,6 +1,5 @@
 """An ONNX Runtime session, as a worker serves it: its arguments and results are trees."""
 
-import difflib
 import re
 import zlib
 from collections.abc import Mapping, Sequence
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hal._checks import did_you_mean
 from hal.errors import BackendUnavailableError, CorruptDataError
 
 STRINGS = "tensor(string)"
@@ -124,8 +124,7 @@ def _settings(onnxruntime: Any, options: Mapping[str, Any]) -> Any:
             )
             continue
         if name not in names:
-            close = difflib.get_close_matches(name, names, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else f"There are {', '.join(names)}."
+            hint = did_you_mean(name, names) or f"There are {', '.join(names)}."
             raise ValueError(f"ONNX Runtime has no session option {name!r}. {hint}")
         current = getattr(settings, name)
         members = getattr(type(current), "__members__", {})  # an enum's may be given by name
