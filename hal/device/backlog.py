@@ -116,7 +116,8 @@ class Backlog:
                 lane.waiters.append(waiter)
             if not waiter.acquire(timeout=min(left, _RECHECK_SECONDS)):
                 with self._lock:
-                    lane.waiters = [each for each in lane.waiters if each is not waiter]
+                    if waiter in lane.waiters:
+                        lane.waiters.remove(waiter)
 
     def drain(self) -> None:
         """Wait for the entries that there are now."""
@@ -131,10 +132,7 @@ class Backlog:
     def progress(self, timeout: float) -> bool:
         """Wait for any one entry that comes before this thread, and say whether one went."""
         with self._lock:
-            lanes = [
-                lane for key, lane in list(self.lanes.items()) if self.ahead(key, position.number)
-            ]
-            if not (lanes := [lane for lane in lanes if lane.user is None]):
+            if not (lanes := self._streams_ahead(position.number)):
                 return False
             lane = min(lanes, key=lambda each: each.entries[0].number)
             number = lane.entries[0].number
@@ -198,6 +196,10 @@ class Backlog:
 
     def is_users_turn(self) -> bool:
         return any(lane.user == threading.get_ident() for lane in list(self.lanes.values()))
+
+    def _streams_ahead(self, number: float) -> list[Lane]:
+        lanes = list(self.lanes.items())
+        return [lane for key, lane in lanes if lane.user is None and self.ahead(key, number)]
 
     def _first_ahead(self, number: float) -> Lane | None:
         # A loan's memory outlasts the device, and its reply may never come.

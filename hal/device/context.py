@@ -10,7 +10,7 @@ from hal.device.allocator import GRAIN, Piece
 from hal.device.history import History
 from hal.device.lifetime import Lifetime
 from hal.device.shares import Share
-from hal.device.timeline import Marks, Timeline
+from hal.device.timeline import Marks, Timeline, have_finished
 from hal.device.tray import TRAY_BYTES, Tray
 from hal.errors import OutOfMemoryError
 from hal.plugin import DeviceInfo, Kind, Memory
@@ -154,11 +154,8 @@ class Context(Lifetime):
         piece, uses = self._dropped[0]
         if type(piece) is not tuple or piece[2] != size or piece[0].kind != kind or uses is None:
             return None
-        if not piece[0].is_pooled:
+        if not (piece[0].is_pooled and have_finished(uses)):
             return None
-        for timeline, command in uses.items():
-            if command > timeline.finished:
-                return None
         self._dropped.popleft()
         self._dropped_bytes -= size
         return piece

@@ -67,12 +67,15 @@ def _new_block(context: Context, nbytes: int, kind: Kind) -> Block:
 def take_arena(context: Context, nbytes: int, kind: Kind) -> Block:
     """Return an exportable block of at least this size, for copies of tensors to travel in."""
     nbytes = max(nbytes, _SMALLEST_ARENA)
+
+    def fits(arena: Block) -> bool:
+        life = life_of(arena)
+        return bool(life and life.exportable.kind == kind and nbytes <= arena.nbytes <= 4 * nbytes)
+
     with context.lock:
-        for arena in context.arenas:
-            life = life_of(arena)
-            if life and life.exportable.kind == kind and nbytes <= arena.nbytes <= 4 * nbytes:
-                context.arenas.remove(arena)
-                return arena
+        if (arena := next(filter(fits, context.arenas), None)) is not None:
+            context.arenas.remove(arena)
+            return arena
     return _new_block(context, nbytes + -nbytes % (1 << nbytes.bit_length() - 4), kind)
 
 
@@ -81,11 +84,12 @@ def keep_arena(context: Context, arena: Block) -> None:
     with context.lock:
         arenas = context.arenas
         arenas.append(arena)
-        while arenas and (
-            len(arenas) > _MOST_IDLE_ARENAS
-            or sum(each.nbytes for each in arenas) > context.allocator.cache_limit
-        ):
-            del arenas[0]
+        _drop_oldest(arenas, context.allocator.cache_limit)
+
+
+def _drop_oldest(arenas: list[Block], most_bytes: int) -> None:
+    while len(arenas) > _MOST_IDLE_ARENAS or sum(each.nbytes for each in arenas) > most_bytes:
+        del arenas[0]
 
 
 def move_if_worthwhile(claim: Claim) -> None:

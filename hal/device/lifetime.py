@@ -174,8 +174,7 @@ class Lifetime:
                 self.check_open()
                 self._waits[token] = None
                 event = self.hooks.hal_outside(stream)
-            while not self.hooks.hal_sync(event, _SLICE_SECONDS):
-                pass
+            self._outlast(event)
         except DeviceLostError as error:
             self.note_loss(error)
             raise
@@ -183,6 +182,10 @@ class Lifetime:
             self._waits.pop(token, None)
             if self._stage == "closing":
                 self.tidy()
+
+    def _outlast(self, event: Any) -> None:
+        while not self.hooks.hal_sync(event, _SLICE_SECONDS):
+            pass
 
     # Retirement
 
@@ -299,9 +302,9 @@ class Lifetime:
         try:
             for handle in list(self._handles):
                 self._drop(handle)
-            for chunk in self.allocator.chunks - exported:
-                if chunk.is_alias:  # first, since it may be all that keeps another
-                    self.allocator.release(chunk)
+            # Aliases first, since one may be all that keeps another chunk.
+            for chunk in filter(lambda each: each.is_alias, self.allocator.chunks - exported):
+                self.allocator.release(chunk)
             exported |= self.shares.kept
             for chunk in self.allocator.chunks - exported:
                 self.allocator.release(chunk)

@@ -20,7 +20,7 @@ from hal.device.commands import (
     wait_for_others,
 )
 from hal.device.context import Context, Span
-from hal.device.timeline import Marks, Timeline
+from hal.device.timeline import Marks, Timeline, have_finished
 from hal.device.tray import TRAY_BYTES, Tray
 from hal.tree.arrays import Array
 from hal.tree.copying import copy_array, pieces
@@ -113,10 +113,7 @@ def read_in_place(context: Context, timeline: Timeline, span: Span, consume: Acc
             if context.backlog.lanes or context.refusal is not None:
                 break
             writers = block.conflicts(start, stop, False)
-            for other, command in writers.items():
-                if command > other.finished:
-                    break
-            else:
+            if have_finished(writers):
                 read(writers)
                 return
         context.wait_for_all(writers)
@@ -156,10 +153,8 @@ def _write_in_place(context: Context, timeline: Timeline, span: Span, produce: A
         if backlog.lanes and backlog.blocker(timeline, position.number, Entry(None, (), (span,))):
             return False
         if stop - start <= BRIEF_BYTES:
-            users = block.conflicts(start, stop, True)
-            for other, command in users.items():
-                if command > other.finished:
-                    return False
+            if not have_finished(block.conflicts(start, stop, True)):
+                return False
             produce(block.view, block.offset + start)
             block.note_write(start, stop, {})
             return True

@@ -18,6 +18,13 @@ _KEPT_WAITERS = 16
 _RETRY_SECONDS = 0.02
 
 
+def have_finished(marks: Marks) -> bool:
+    for timeline, command in marks.items():  # noqa: SIM110 (a generator would take twice the time)
+        if command > timeline.finished:
+            return False
+    return True
+
+
 class Timeline:
     """A backend's stream. Its commands are numbered from 1, and these counters refer to them.
 

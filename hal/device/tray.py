@@ -1,7 +1,7 @@
 """One reused piece of host memory, through which small transfers are staged."""
 
 from hal.device.allocator import GRAIN, Piece
-from hal.device.timeline import Marks
+from hal.device.timeline import Marks, have_finished
 
 TRAY_BYTES = 256 << 10
 
@@ -24,7 +24,7 @@ class Tray:
         """Return an offset in `memory`, or None if the tray is full of unfinished transfers."""
         at = self._next
         if at + nbytes > self._end:
-            if any(command > timeline.finished for timeline, command in self.uses.items()):
+            if not have_finished(self.uses):
                 return None
             self.lap += 1
             self.uses, at = {}, self.piece[1]

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import math
+import operator
 import threading
 from collections import deque
 from collections.abc import Callable, Container
@@ -29,6 +30,7 @@ _WINDOW = 8
 _WINDOW_BYTES = 64 << 20
 
 Outcomes = list[tuple[Call, Received]]
+_is_abandoned = operator.attrgetter("abandoned")
 
 
 class Client:
@@ -251,11 +253,8 @@ class Client:
         with self._lock:
             if self._reader is not None:
                 return False, True
-            for calls in (self._sent.values(), self._queued):
-                for call in calls:
-                    if not call.abandoned:
-                        return True, True
-            return bool(self._sent or self._queued), False
+            calls = itertools.chain(self._sent.values(), self._queued)
+            return bool(self._sent or self._queued), not all(map(_is_abandoned, calls))
 
     def send_queued(self) -> Outcomes:
         """Fill the window. Return the calls that could not be sent."""

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType, ModuleType
 from typing import Any
 
@@ -27,8 +27,7 @@ def dump(value: object, subject: str, remedy: str) -> bytes:
     with _lock:
         # `__main__` goes by value anyway. A module that spawns as it is imported must too, or the
         # worker would import it and spawn a worker in turn.
-        already = cloudpickle.list_registry_pickle_by_value()
-        modules = {module for module in _modules_being_run() if module.__name__ not in already}
+        modules = _not_yet_by_value(_modules_being_run())
         for module in modules:
             cloudpickle.register_pickle_by_value(module)
         try:
@@ -41,6 +40,11 @@ def dump(value: object, subject: str, remedy: str) -> bytes:
             for module in modules:
                 cloudpickle.unregister_pickle_by_value(module)
     return data
+
+
+def _not_yet_by_value(modules: Iterable[ModuleType]) -> set[ModuleType]:
+    already = cloudpickle.list_registry_pickle_by_value()
+    return {module for module in modules if module.__name__ not in already}
 
 
 def _modules_being_run() -> Iterator[ModuleType]:

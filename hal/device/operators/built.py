@@ -1,6 +1,7 @@
 """Operators that have been built for a stream."""
 
 from collections.abc import Sequence
+from operator import is_not
 from typing import TYPE_CHECKING, Any
 
 from hal.device.arranged import ArrangedTensor
@@ -102,10 +103,8 @@ class StaticOperator(_Built):
                 raise TypeError(f"{self!r} was built for {len(own)} inputs, not {len(inputs)}.")
             if out is not outputs:
                 out = _outputs_for(stream, self._output_specs, outputs, out)
-            for given, mine in zip(inputs, own):
-                if given is not mine:
-                    self._take(inputs, stream)
-                    break
+            if any(map(is_not, inputs, own)):
+                self._take(inputs, stream)
             (self._capture or self._record()).replay(stream)
             if out is outputs:
                 return out

@@ -99,9 +99,10 @@ class StreamResource:
         """The bytes of its live tensors, by purpose."""
         totals: Counter[str] = Counter()
         with self._tables:
-            for claim, (purpose, nbytes) in list(self._ledger.items()):
-                if not (claim.freed or claim.context.closed):
-                    totals[purpose] += nbytes
+            entries = list(self._ledger.items())
+        for claim, (purpose, nbytes) in entries:
+            if not (claim.freed or claim.context.closed):
+                totals[purpose] += nbytes
         return dict(sorted(totals.items()))
 
     # Operators
@@ -239,7 +240,7 @@ class StreamResource:
 
     def _evict(self, keep: int) -> None:
         with self._tables:
-            while len(self._cache) > keep:
+            for _ in range(len(self._cache) - keep):
                 del self._cache[next(iter(self._cache))]
 
     def _move_workspace(self, workspace: Tensor | None) -> None:

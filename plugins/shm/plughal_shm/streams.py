@@ -84,8 +84,11 @@ class Stream:
                     thread.start()
                     self._thread = thread
                 except RuntimeError:  # no thread is to be had, as when the interpreter exits
-                    while self._queue:
-                        self._run_first()
+                    self._run_all()
+
+    def _run_all(self) -> None:
+        while self._queue:
+            self._run_first()
 
     def _serve(self) -> None:
         is_idle = False
@@ -115,9 +118,12 @@ class Stream:
         with self._lock:
             self._finished = number
             self._queue.popleft()
-            for waiter in [each for each, command in self._waiters.items() if command <= number]:
-                del self._waiters[waiter]
-                waiter.release()
+            self._wake(number)
+
+    def _wake(self, finished: int) -> None:
+        for waiter in [each for each, command in self._waiters.items() if command <= finished]:
+            del self._waiters[waiter]
+            waiter.release()
 
     def _fail(self, message: str, cause: BaseException | None) -> None:
         if self._failure is None:

@@ -100,10 +100,10 @@ def register(device: Device, array: Bytes) -> Allocation | None:
         memory = Allocation(device, nbytes, COMPUTING if array.flags.writeable else COPYING, _HOST)
         with memory.under_construction():
             allowed = memory.allowed_types & found.memoryTypeBits if memory.size == nbytes else 0
-            for memory_type in adapter.memory_types:
-                if allowed >> memory_type.number & 1 and memory_type.flags & COHERENT:
-                    memory.bind(memory_type, info)
-                    return memory
+            types = adapter.memory_types
+            for memory_type in (t for t in types if allowed >> t.number & 1 and t.flags & COHERENT):
+                memory.bind(memory_type, info)
+                return memory
         memory.destroy()
     except DeviceLostError:
         raise

@@ -51,6 +51,10 @@ class Allocation(Memory):
         self.size: int = needs.size
         self.allowed_types: int = needs.memoryTypeBits
 
+    def fits(self, memory_type: MemoryType) -> bool:
+        is_allowed = self.allowed_types >> memory_type.number & 1
+        return bool(is_allowed and self.size <= memory_type.heap_bytes)
+
     def bind(self, memory_type: MemoryType, chain: Any) -> None:
         device = self.device
         if self._is_addressed:
@@ -131,19 +135,16 @@ def allocate(device: Device, nbytes: int, kind: Kind, exportable: bool, staged: 
     if exportable:
         chain = memory.dedicated(struct("VkExportMemoryAllocateInfo", handleTypes=OPAQUE_FD))
     with memory.under_construction():
-        for memory_type in candidates(adapter.memory_types, kind):
-            if memory.allowed_types >> memory_type.number & 1 and (
-                memory.size <= memory_type.heap_bytes
-            ):
-                try:
-                    memory.bind(memory_type, chain)
-                except OutOfMemoryError:
-                    if memory.handle != NULL:
-                        raise
-                    continue
-                if is_mapped(memory_type, kind, staged):
-                    memory.map(memory_type)
-                return memory
+        for memory_type in filter(memory.fits, candidates(adapter.memory_types, kind)):
+            try:
+                memory.bind(memory_type, chain)
+            except OutOfMemoryError:
+                if memory.handle != NULL:
+                    raise
+                continue
+            if is_mapped(memory_type, kind, staged):
+                memory.map(memory_type)
+            return memory
         raise OutOfMemoryError(
             f"{adapter.name} has no room for {nbytes:,} bytes of {kind} memory. Free some tensors."
         )
