@@ -4,6 +4,7 @@ Completing a future takes its lock and runs the user's callbacks. Either may blo
 the threads on which other calls and transfers depend do neither.
 """
 
+import _thread
 import logging
 import os
 import threading
@@ -12,28 +13,44 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
 
+from hal._threads import Latch, Race, start_thread
 from hal.errors import ClosedError
 
 _THREAD_NAME = "hal-futures"
+_BEGUN, _CANCELLED = object(), object()
+
+
+class _Guard(_thread.RLock):  # type: ignore[misc]  # it is not final
+    """Stands in for a future's condition, whose lock Ctrl-C could leave held."""
+
+    def __init__(self) -> None:
+        self.done = Latch()
+
+    def notify_all(self) -> None:
+        self.done.set()
+
+    def wait(self, timeout: float | None) -> None:
+        """`Pending` has waited already, without the lock."""
 
 
 class Pending(Future[Any]):
     def __init__(self) -> None:
         super().__init__()
-        #: Goes to whichever comes first of `begin` and `cancel`.
-        self._claim = threading.Lock()
-        self._begun = False
+        self._guard = _Guard()
+        self._condition: Any = self._guard
+        self._fate = Race()
         self._pid = os.getpid()
 
     def begin(self) -> bool:
         """Rule out cancelling, and say whether that came in time. Never blocks."""
-        self._begun = self._begun or self._claim.acquire(blocking=False)
-        return self._begun
+        return self._fate.is_won_by(_BEGUN)
 
     def cancel(self) -> bool:
-        if self._claim.acquire(blocking=False):
+        if self._fate.is_won_by(_CANCELLED):
             super().cancel()
-            self.set_running_or_notify_cancel()
+            with self._guard:
+                if self._state == "CANCELLED":  # and `concurrent.futures.wait` is yet to be told
+                    self.set_running_or_notify_cancel()
         return self.cancelled()
 
     def __await__(self) -> Generator[Any, None, Any]:
@@ -42,22 +59,26 @@ class Pending(Future[Any]):
         return asyncio.wrap_future(self).__await__()
 
     def running(self) -> bool:
-        return self._begun and not self.done()
+        return self._fate.winner is _BEGUN and not self.done()
 
     def result(self, timeout: float | None = None) -> Any:
-        self._check_process()
+        self._wait(timeout)
         try:
-            return super().result(timeout)
+            return super().result(0)
         finally:
             del self  # or its exception, through the traceback, would keep it alive
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._check_process()
-        return super().exception(timeout)
+        self._wait(timeout)
+        return super().exception(0)
 
-    def _check_process(self) -> None:
-        if self._pid != os.getpid() and not self.done():
-            raise ClosedError("This future completes only in the process that submitted the work.")
+    def _wait(self, timeout: float | None) -> None:
+        if not self.done():
+            if self._pid != os.getpid():
+                raise ClosedError(
+                    "This future completes only in the process that submitted the work."
+                )
+            self._guard.done.wait(timeout)
 
 
 class Completer:
@@ -66,10 +87,10 @@ class Completer:
     def __init__(self) -> None:
         self._queue: SimpleQueue[tuple[Pending, bool, Any] | None] = SimpleQueue()
         self._started = False
-        self._drained = threading.Event()
+        self._drained = Latch()
 
     def start(self) -> None:
-        threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True).start()
+        start_thread(_THREAD_NAME, self._run)
         self._started = True
 
     def complete(self, future: Pending, failed: bool, value: Any) -> None:

@@ -18,7 +18,7 @@ pytest.register_assert_rewrite("support", "hal.testing")
 pytest_plugins = ["hal.testing.plugin"]
 
 from support.service import Service  # noqa: E402
-from support.variants import VARIANTS, prepare  # noqa: E402
+from support.variants import VARIANTS, parameters, prepare  # noqa: E402
 
 settings.register_profile(
     "seeded",
@@ -33,14 +33,18 @@ _numbers = itertools.count()
 
 
 def pytest_collection_modifyitems(config, items):
-    """Leave out the capabilities that a variant is known to lack, so that a skip is news."""
+    """Leave out the soak, and what a variant is known to lack, so that a skip is news."""
 
     def is_lacking(item):
         name = getattr(getattr(item, "callspec", None), "params", {}).get("backend")
         return name in VARIANTS and any(map(item.get_closest_marker, VARIANTS[name].lacks))
 
-    config.hook.pytest_deselected(items=list(filter(is_lacking, items)))
-    items[:] = itertools.filterfalse(is_lacking, items)
+    def is_left_out(item):
+        is_unasked = item.get_closest_marker("soak") and "soak" not in config.option.markexpr
+        return is_unasked or is_lacking(item)
+
+    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+    items[:] = itertools.filterfalse(is_left_out, items)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -144,7 +148,7 @@ def machine(request, monkeypatch, kernel_cache):
     assert (machine.violations, machine.leaks()) == ([], [])
 
 
-VARIANT_PARAMETERS = [pytest.param(name, marks=each.marks) for name, each in VARIANTS.items()]
+VARIANT_PARAMETERS = parameters(VARIANTS)
 
 
 @pytest.fixture(params=VARIANT_PARAMETERS)

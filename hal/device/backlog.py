@@ -17,6 +17,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from hal._threads import start_thread
 from hal.device.history import History
 
 #: Bytes of a block: the block, a start and a stop.
@@ -119,10 +120,10 @@ class Backlog:
                     if waiter in lane.waiters:
                         lane.waiters.remove(waiter)
 
-    def drain(self) -> None:
+    def drain(self, timeout: float) -> None:
         """Wait for the entries that there are now."""
         number = next_number()
-        self.wait(lambda: self._first_ahead(number))
+        self.wait(lambda: self._first_ahead(number), timeout)
 
     def catch_up(self, key: Hashable) -> None:
         """Wait for a stream's entries, unless a callback may be what holds them up."""
@@ -143,9 +144,7 @@ class Backlog:
         if lane is None:
             lane = Lane()
             # It cannot begin before the caller lets go of the lock.
-            threading.Thread(
-                target=self._serve, args=(key, lane), name="hal-callbacks", daemon=True
-            ).start()
+            start_thread("hal-callbacks", self._serve, key, lane)
             self.lanes[key] = lane
         entry.number, entry.conflicts = next_number(), _conflicts(entry)
         self._callbacks += entry.is_callback

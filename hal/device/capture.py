@@ -45,15 +45,15 @@ class Capture:
 
     def __enter__(self) -> Self:
         context, timeline = self._stream._context, self._stream._timeline
-        with context.lock:
-            context.check_open()
-            if self._state != "new":
-                raise RuntimeError("A capture is made once. Call stream.capture() for another.")
-            if timeline.captured is not None:
-                raise RuntimeError("The stream is being captured already. Use another stream.")
-            if position.timeline is timeline:
-                raise RuntimeError("A callback cannot capture its own stream. Use another stream.")
-            self._state, timeline.captured = "open", []
+        commands: list[Command] = []
+        try:
+            with context.lock:
+                self._check_may_begin()
+                self._state, timeline.captured = "open", commands
+        except BaseException:
+            if timeline.captured is commands:  # Ctrl-C came as the lock was released
+                self._state, timeline.captured = "failed", None
+            raise
         self._outer, context.caller.stream = context.caller.stream, self._stream
         return self
 
@@ -92,6 +92,16 @@ class Capture:
         """Let go of its tensors and kernels. Replays that are already queued are not affected."""
         if self._state == "ready":
             self._state, self._plan = "freed", None
+
+    def _check_may_begin(self) -> None:
+        self._stream._context.check_open()
+        timeline = self._stream._timeline
+        if self._state != "new":
+            raise RuntimeError("A capture is made once. Call stream.capture() for another.")
+        if timeline.captured is not None:
+            raise RuntimeError("The stream is being captured already. Use another stream.")
+        if position.timeline is timeline:
+            raise RuntimeError("A callback cannot capture its own stream. Use another stream.")
 
     def __repr__(self) -> str:
         state = self._state if self._plan is None else f"{len(self._plan.commands)} commands"

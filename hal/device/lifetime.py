@@ -1,6 +1,5 @@
 """A device's streams and waits, and when each of its parts is destroyed."""
 
-import atexit
 import contextlib
 import heapq
 import itertools
@@ -13,6 +12,7 @@ import weakref
 from collections import deque
 from typing import Any, TypeAlias
 
+from hal._exiting import Stage, at_exit
 from hal.device.allocator import Allocator, Piece
 from hal.device.backlog import Backlog, position
 from hal.device.shares import Share, Shares
@@ -26,6 +26,8 @@ _SLICE_SECONDS = 0.02
 #: Freed pieces wait, for an allocation that can take one as it is, until they come to this much.
 _LINGERING_BYTES = 32 << 20
 _DRAIN_ATTEMPTS = 3
+#: A device in another process may be hung, and can be killed.
+_ISOLATED_EXIT_SECONDS = 5.0
 _is_finalizing = sys.is_finalizing
 _serials = itertools.count()
 
@@ -210,15 +212,18 @@ class Lifetime:
         if self.lock._is_owned() or _is_finalizing():
             return
         # While closing, the lock is held only briefly, and there may be no later chance.
-        if self.lock.acquire(blocking=self._stage == "closing"):
-            try:
+        try:
+            if self.lock.acquire(blocking=self._stage == "closing"):
                 with contextlib.suppress(HalError):  # the device's next command will report it
                     if self._stage == "open":
                         self.reap()
                     elif self._stage == "closing":
                         self._release()
-            finally:
+        finally:
+            try:  # without asking first, since Ctrl-C can come as any call returns
                 self.lock.release()
+            except RuntimeError:
+                pass
 
     def reap(self, poll: bool = False) -> None:
         """Under the lock, destroy what is retired and known to be idle. `poll` asks the device."""
@@ -260,16 +265,17 @@ class Lifetime:
         self._handles.remove(handle)
         self.hooks.hal_drop(handle.value)
 
-    def drain(self) -> None:
+    def drain(self, timeout: float = math.inf) -> None:
         """Wait for the callbacks and the work queued so far."""
-        self.backlog.drain()
+        deadline = time.monotonic() + timeout
+        self.backlog.drain(timeout)
         with self.lock:
             queued = {timeline: timeline.queued for timeline in self._timelines}
         for timeline, command in queued.items():
             # A lost device must still close, but a passing failure must not free what is in use.
             for _ in range(_DRAIN_ATTEMPTS):
                 with contextlib.suppress(HalError):
-                    self.wait(timeline, command)
+                    self.wait(timeline, command, deadline)
 
     def close(self) -> None:
         if position.timeline in self._timelines:
@@ -346,12 +352,12 @@ class Lifetime:
 _contexts: "weakref.WeakSet[Lifetime]" = weakref.WeakSet()
 
 
-@atexit.register
+@at_exit(Stage.DEVICES)
 def _drain_all() -> None:
     # A driver that is torn down under running work may crash the process as it exits.
     for context in list(_contexts):
         if context._stage == "open":
-            context.drain()
+            context.drain(_ISOLATED_EXIT_SECONDS if context.can_vanish else math.inf)
 
 
 def _adopt_all() -> None:

@@ -32,9 +32,7 @@ class Connection(Endpoint):
     def _connect(self, patience: float) -> None:
         from hal.ipc.visitor import Visitor  # a server need not pay for it
 
-        visitor = Visitor(self._name, patience, self._call_timeout, self._allow_pickle)
-        visitor.start()
-        self._use(visitor)
+        self._start(Visitor(self._name, patience, self._call_timeout, self._allow_pickle))
 
 
 class _Reconnecting:

@@ -16,11 +16,13 @@ if TYPE_CHECKING:
 class Endpoint:
     """An object in another process. Thread-safe."""
 
-    def _use(self, supervisor: "Supervisor") -> None:
+    def _start(self, supervisor: "Supervisor") -> None:
+        # First, so that Ctrl-C cannot leave it running with no owner.
+        weakref.finalize(self, supervisor.begin_close).atexit = False
+        supervisor.client.owner = weakref.ref(self)
+        supervisor.start()
         self._supervisor = supervisor
         self._client = supervisor.client
-        self._client.owner = weakref.ref(self)
-        weakref.finalize(self, supervisor.begin_close).atexit = False
 
     @property
     def pid(self) -> int:

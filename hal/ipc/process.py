@@ -1,5 +1,6 @@
 """A worker's process, as its parent sees it."""
 
+import errno
 import os
 import signal
 import subprocess
@@ -56,7 +57,10 @@ class Process:
             )
         except OSError as error:
             self._stop_listening()
-            raise HalError(f"Could not start a worker with {sys.executable}: {error}.") from error
+            remedy = " Close some files, or raise `ulimit -n`." * (error.errno == errno.EMFILE)
+            raise HalError(
+                f"Could not start a worker with {sys.executable}: {error}.{remedy}"
+            ) from error
         self.pid = self._popen.pid
 
     def accept(self, timeout: float) -> Link | None:

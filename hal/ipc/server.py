@@ -7,11 +7,12 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import Any, Self
 
 from hal._checks import check_count, check_name
+from hal._threads import Latch, Race, start_thread
 from hal.errors import ClosedError, HalError
 from hal.ipc.link import FULL, PING, STOPPED, Link
 from hal.ipc.session import Session
@@ -70,9 +71,9 @@ class Server:
         self._queue: SimpleQueue[tuple[_Visit, list[Any]] | None] = SimpleQueue()
         self._is_stopping = self._cannot_accept = False
         self._exit: BaseException | None = None
-        #: Goes to whichever comes first of `run` and `close`.
-        self._claim = threading.Lock()
-        self._finished = threading.Event()
+        #: Between `run` and `close`.
+        self._claim = Race()
+        self._finished, self._pid = Latch(), os.getpid()
         self._own_threads: list[threading.Thread] = []
         self._listener, self._address = hooks.hal_listen(name)
 
@@ -87,31 +88,43 @@ class Server:
 
     def run(self) -> None:
         """Answer calls on this thread, until `stop`."""
-        self._take_claim()
-        self._run()
+        self._run(lambda: None)
 
     def start(self) -> Self:
         """Answer calls on a background thread."""
-        self._take_claim()
-        threading.Thread(target=self._run, name="hal-server", daemon=True).start()
+        news, ready = SimpleQueue[Exception | None](), Latch()
+
+        def say_ready() -> None:
+            ready.set()
+            news.put(None)
+
+        def run() -> None:
+            try:
+                self._run(say_ready)
+            except Exception as error:
+                if ready.is_set:
+                    raise
+                news.put(error)
+
+        start_thread("hal-server", run)
+        if (error := news.get()) is not None:
+            raise error
         return self
 
     def stop(self) -> None:
         """Ask it to finish the calls in flight, and end. Safe in a method or a signal handler."""
         self._is_stopping = True
-        if not self._finished.is_set():
+        if not self._finished.is_set:
             with contextlib.suppress(HalError):  # a connection wakes the loop
                 self._hooks.hal_hang_up(self._hooks.hal_connect(self._address))
 
     def close(self) -> None:
         """Stop, and wait until it has."""
         self.stop()
-        if self._claim.acquire(blocking=False):
+        if self._claim.is_won_by(self):
             self._hooks.hal_hang_up(self._listener)
             self._finished.set()
-        elif not self._own_threads or (
-            threading.current_thread() not in self._own_threads and self._own_threads[0].is_alive()
-        ):
+        elif os.getpid() == self._pid and threading.current_thread() not in self._own_threads:
             while not self._finished.wait(_WAKE_SECONDS):
                 self.stop()  # which may have lacked the descriptors
 
@@ -122,32 +135,34 @@ class Server:
         self.close()
 
     def __repr__(self) -> str:
-        state = "stopped" if self._finished.is_set() else f"{self.clients} clients"
+        state = "stopped" if self._finished.is_set else f"{self.clients} clients"
         return f"<hal.Server {self._name!r}, {state}>"
 
-    def _take_claim(self) -> None:
-        if not self._claim.acquire(blocking=False):
-            raise ClosedError(f"Server {self._name!r} has been run or closed. Make another.")
-
-    def _run(self) -> None:
-        self._own_threads.append(threading.current_thread())
+    def _run(self, on_ready: Callable[[], object]) -> None:
+        ticket = object()
         try:
+            if not self._claim.is_won_by(ticket):
+                raise ClosedError(f"Server {self._name!r} has been run or closed. Make another.")
+            self._own_threads.append(threading.current_thread())
             for _ in range(self._threads if self._threads > 1 else 0):
-                self._own_threads.append(helper := threading.Thread(target=self._work, daemon=True))
-                helper.name = "hal-server"
-                helper.start()
+                self._own_threads.append(start_thread("hal-server", self._work))
+            on_ready()
             self._loop()
             if self._exit is None:
                 self._drain()
         finally:
-            self._hooks.hal_hang_up(self._listener)
-            for _ in self._own_threads[1:]:
-                self._queue.put(None)
-            for channel in list(self._visits):
-                self._dismiss(channel)
-            self._finished.set()
+            if self._claim.winner is ticket:
+                self._shut()
         if self._exit is not None:
             raise self._exit
+
+    def _shut(self) -> None:
+        self._hooks.hal_hang_up(self._listener)
+        for _ in self._own_threads[1:]:
+            self._queue.put(None)
+        for channel in list(self._visits):
+            self._dismiss(channel)
+        self._finished.set()
 
     def _loop(self) -> None:
         listener = self._listener
@@ -163,7 +178,7 @@ class Server:
             channel = self._hooks.hal_accept(self._listener, None, 0)
         except HalError as error:
             if not self._cannot_accept:
-                _log.warning("Server %r cannot take a client: %s", self._name, error)
+                _log.warning("Server %r cannot take a client: %s", self._name, str(error))
             self._cannot_accept = True
             return False
         self._cannot_accept = False
@@ -191,7 +206,8 @@ class Server:
                 self._enqueue(visit, request)
         except Exception as error:  # whatever one client causes, the others are served
             if not isinstance(error, ClosedError):
-                _log.warning("Server %r drops a client: %s", self._name, error)
+                # Its text alone, or a handler that keeps records would keep the client's slots.
+                _log.warning("Server %r drops a client: %s", self._name, str(error))
             self._dismiss(channel)
         return True
 

@@ -1,13 +1,14 @@
 """The thread behind a worker or a connection: it reads replies, and sees to timeouts and deaths."""
 
-import atexit
 import functools
 import os
 import threading
 import time
 from queue import Empty, SimpleQueue
 
+from hal._exiting import Stage, at_exit
 from hal._futures import Completer
+from hal._threads import Latch, Race, start_thread
 from hal.errors import ClosedError, HalError
 from hal.ipc.calls import Call
 from hal.ipc.client import Client, Outcomes
@@ -32,6 +33,7 @@ _running: set["Supervisor"] = set()
 
 class Supervisor:
     closed_text: str
+    serves_a_device = False
 
     def __init__(self, client: Client) -> None:
         self.client = client
@@ -42,19 +44,21 @@ class Supervisor:
         self._closed = functools.partial(ClosedError, self.closed_text)
         self._completer = Completer()
         self._ready: SimpleQueue[BaseException | None] = SimpleQueue()
-        self._finished = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="hal-supervisor", daemon=True)
+        self._finished = Latch()
+        #: Won by its thread's id, or by a `start` that Ctrl-C stopped before there was one.
+        self._start = Race()
 
     # For any thread
 
     def start(self) -> None:
         """Return once calls can be made."""
         try:
-            self._thread.start()
+            start_thread("hal-supervisor", self._run)
             if (error := self._ready.get()) is not None:
                 raise error
         except BaseException:
-            self.close(0)
+            if not self._start.is_won_by(self):
+                self.close(0)
             raise
 
     def begin_close(self) -> None:
@@ -66,7 +70,7 @@ class Supervisor:
 
     def close(self, timeout: float | None) -> None:
         self.begin_close()
-        if self._thread.ident in (None, threading.get_ident()) or self.client.is_reentered():
+        if self._start.winner == threading.get_ident() or self.client.is_reentered():
             # Waiting would be waiting for this very thread.
             if timeout is not None:
                 self._abort()
@@ -74,7 +78,7 @@ class Supervisor:
         try:
             self._finished.wait(timeout)
         finally:
-            if not self._finished.is_set():
+            if not self._finished.is_set:
                 self._abort()
                 self._finished.wait()
         self._completer.wait(None if timeout is None else _CALLBACK_GRACE_SECONDS)
@@ -117,6 +121,8 @@ class Supervisor:
     # In the supervisor's thread
 
     def _run(self) -> None:
+        if not self._start.is_won_by(threading.get_ident()):
+            return
         _running.add(self)
         try:
             try:
@@ -216,7 +222,7 @@ class Supervisor:
     def _disown(self) -> None:
         self.client.disown(_inherited)
         self._link = None
-        self._completer, self._finished = Completer(), threading.Event()
+        self._completer, self._finished = Completer(), Latch()
         self._finished.set()
 
 
@@ -227,9 +233,17 @@ def _inherited() -> ClosedError:
     )
 
 
-@atexit.register
-def _close_all() -> None:
-    supervisors = list(_running)
+@at_exit(Stage.CALLS)
+def _close_clients() -> None:
+    _close_all([each for each in list(_running) if not each.serves_a_device])
+
+
+@at_exit(Stage.ISOLATED_PROCESSES)
+def _close_the_rest() -> None:
+    _close_all(list(_running))
+
+
+def _close_all(supervisors: list[Supervisor]) -> None:
     for supervisor in supervisors:
         supervisor.begin_close()
     deadline = time.monotonic() + _SHUTDOWN_GRACE_SECONDS

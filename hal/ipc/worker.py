@@ -14,8 +14,8 @@ class Worker(Endpoint):
     """An object in a process of its own. Thread-safe; its calls run one at a time, in order."""
 
     def __init__(self, supervisor: "Supervisor", name: str) -> None:
-        self._use(supervisor)
         self._name = name
+        self._start(supervisor)
 
     def __reduce__(self) -> Any:
         raise TypeError("A worker belongs to the process that spawned it, and cannot be pickled.")
@@ -53,5 +53,4 @@ def spawn(
     from hal.ipc.recipe import write_recipe
 
     supervisor = Parent(write_recipe(factory, tuple(args), kwargs or {}), timeout, restart)
-    supervisor.start()
     return Worker(supervisor, getattr(factory, "__qualname__", type(factory).__name__))

@@ -24,6 +24,7 @@ class Courier:
 
     def __init__(self, worker: Worker, name: str) -> None:
         self._worker, self._client, self._name = worker, worker._client, name
+        worker._supervisor.serves_a_device = True
         #: The commands that are not known to have been sent, with the number of the first.
         self._batch: tuple[int, list[tuple[Any, ...]]] = 0, []
         self._last_flush = 0.0

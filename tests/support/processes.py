@@ -1,6 +1,7 @@
 """Running and watching other processes."""
 
 import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -23,10 +24,14 @@ def _environment():
     return {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
 
 
-def run_python(code, prefix=()):
+def run_python(code, prefix=(), timeout=100):
     """Run code to its end, and return what it printed. It must succeed and not complain."""
     result = subprocess.run(
-        [*prefix, *_command(code)], env=_environment(), capture_output=True, text=True, timeout=100
+        [*prefix, *_command(code)],
+        env=_environment(),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
     )
     assert (result.returncode, result.stderr) == (0, ""), result.stdout + result.stderr
     return result.stdout
@@ -46,19 +51,23 @@ def background_python(code):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
+def fork(function):
+    """Start `function` in a child, and return its id. It exits with 1 if that raises."""
+    if pid := os.fork():
+        return pid
+    try:
+        function()
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    os._exit(0)
+
+
 @contextlib.contextmanager
 def forked(function):
     """Run `function` in a forked child once the block ends, and require that it succeeds."""
     reader, writer = os.pipe()
-    pid = os.fork()
-    if pid == 0:
-        try:
-            os.read(reader, 1)
-            function()
-        except BaseException:
-            traceback.print_exc()
-            os._exit(1)
-        os._exit(0)
+    pid = fork(lambda: (os.read(reader, 1), function()))
     try:
         yield
     finally:
@@ -97,3 +106,23 @@ def open_descriptors():
 def status_bytes(field):
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field + ":"))
+
+
+def holdings(pid="self"):
+    """A process's descriptors, its mappings of shared memory, and its threads."""
+    lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
+    return {
+        "descriptors": len(os.listdir(f"/proc/{pid}/fd")),
+        "mappings": sum("plughal" in line and ".so" not in line for line in lines),
+        "threads": len(os.listdir(f"/proc/{pid}/task")),
+    }
+
+
+def wait_for_holdings(most, pid="self"):
+    """Wait until a process holds no more than it did."""
+    start = time.monotonic()
+    while any(count > most[kind] for kind, count in holdings(pid).items()):
+        assert time.monotonic() < start + 30, f"it held {most}, and holds {holdings(pid)}"
+        time.sleep(0.002)
+        if time.monotonic() > start + 0.05:  # it may be in an exception's reference cycle
+            gc.collect()

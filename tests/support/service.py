@@ -99,6 +99,10 @@ class Service:
             self.segfault()
         return line
 
+    def note(self, path, array):
+        self.log(path, array[0])
+        return array
+
     def segfault(self):
         ctypes.string_at(0)
 

@@ -98,3 +98,7 @@ def validation_messages():
         yield messages
     finally:
         logger.filters.remove(take)
+
+
+def parameters(names):
+    return [pytest.param(name, marks=VARIANTS[name].marks) for name in names]

@@ -1,12 +1,12 @@
 """Finishing transfers off the caller's thread, on pooled substreams, so that compute goes on."""
 
-import atexit
 import math
 import os
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from hal._exiting import Stage, at_exit
 from hal._futures import Completer, Pending
 from hal.device.backlog import Entry, position
 from hal.device.commands import as_callback, finish
@@ -86,8 +86,7 @@ class Background:
 _in_use = weakref.WeakSet[Background]()
 
 
-@atexit.register
+@at_exit(Stage.FUTURES)
 def _see_futures_through() -> None:
     for background in list(_in_use):
-        background._context.drain()
         background.close()

@@ -226,17 +226,18 @@ class Gpu:
     def capture(self, stream: int, record: Callable[[], None]) -> int:
         """Return an executable graph of what `record` queues on `stream`."""
         with self._capturing:
-            # Relaxed, so that this thread and others may go on allocating and loading kernels.
-            self._call(
-                "capture", runtime.streamBeginCapture, stream, runtime.streamCaptureModeRelaxed
-            )
             try:
+                # Relaxed, so that this thread and others may go on allocating and loading kernels.
+                mode = runtime.streamCaptureModeRelaxed
+                self._call("capture", runtime.streamBeginCapture, stream, mode)
                 record()
+                graph = self._end_capture(stream)
             except BaseException:
+                # Wherever Ctrl-C came: an open capture would fail every wait for the whole GPU.
                 with contextlib.suppress(errors.CallError):
-                    self._release(runtime.graphDestroy, self._end_capture(stream))
+                    if self._call("capture", runtime.streamIsCapturing, stream):
+                        self._release(runtime.graphDestroy, self._end_capture(stream))
                 raise
-            graph = self._end_capture(stream)
         try:
             return self._call("make a graph", runtime.graphInstantiate, graph)
         finally:

@@ -19,6 +19,8 @@ from plughal_shm.folder import BUNDLE_SUFFIX
 _KEPT_FROM_BYTES = 1 << 20
 _PART_OF_THE_LIMIT = 8
 _keeping: "weakref.WeakSet[Attachment]" = weakref.WeakSet()
+#: After it, no finalizer runs, though replies that refer to bundles may still arrive.
+_until_exit = weakref.finalize(_keeping, int)
 
 
 class Attachment(system.Mapping):
@@ -30,7 +32,11 @@ class Attachment(system.Mapping):
         # the bundle if it is the last, while its arrays are still safe to use.
         data = Descriptor(os.open(f"/proc/self/fd/{locked}", os.O_RDONLY))
         super().__init__(data.fileno(), self._status.st_size, protection, flags)
-        weakref.finalize(self, let_go, locks.pin(locked, inheritable=True), path, file)
+        pin = locks.pin(locked, inheritable=True)
+        if _until_exit.alive:
+            weakref.finalize(self, let_go, pin, path, file)
+        else:
+            let_go(pin, path, file)
         self._kept = None
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _PART_OF_THE_LIMIT
         if not private and self._status.st_size >= _KEPT_FROM_BYTES and len(_keeping) < most:

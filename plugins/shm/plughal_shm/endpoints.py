@@ -91,21 +91,22 @@ class Listener(Endpoint):
     def __init__(self, address: str) -> None:
         #: They have connected, but have yet to send their pipes.
         self._callers: list[Channel] = []
-        self.watched: dict[int, Endpoint] = {}
+        #: None stands for itself, so that a listener that is dropped frees its name at once.
+        self.watched: dict[int, Endpoint | None] = {}
         #: The latest events, from which it tells how many clients are calling.
         self._recent: list[tuple[int, int]] = []
         super().__init__()
         # An abstract address goes with its socket, so a crash leaves no file behind.
         self.socket.bind("\0" + address)
         self.socket.listen(_MOST_CALLERS)
-        self.watched[self.socket.fileno()] = self
+        self.watched[self.socket.fileno()] = None
 
     def accept(self, pid: int | None) -> "Channel | None":
         with contextlib.suppress(BlockingIOError):
             caller = Channel(self.socket.accept()[0])
             if (found := caller.peer_pid()) is not None and pid in (None, found):
                 self._callers.append(caller)
-                caller.watch_with(self, self)
+                caller.watch_with(self, None)
                 if len(self._callers) > _MOST_CALLERS:
                     self._callers.pop(0).close()
             else:
@@ -133,11 +134,11 @@ class Listener(Endpoint):
         if len(self._recent) >= _RECENT_EVENTS:
             self.is_in_a_crowd, self._recent = len(set(self._recent)) > _CORES, []
         if len(events) == 1:
-            return [self.watched[events[0][0]]]
-        return list(dict.fromkeys([self.watched[number] for number, _ in events]))
+            return [self.watched[events[0][0]] or self]
+        return list(dict.fromkeys([self.watched[number] or self for number, _ in events]))
 
     def forget(self, number: int) -> None:
-        if self.watched.pop(number, None) is not None:
+        if self.watched.pop(number, self) is not self:
             self.poller.unregister(number)
 
     def close(self) -> None:
@@ -158,7 +159,7 @@ class Channel(Endpoint):
         super().__init__(connection)
         self._events[self.socket.fileno()] = select.POLLIN
 
-    def watch_with(self, listener: Listener, reported: Endpoint) -> None:
+    def watch_with(self, listener: Listener, reported: Endpoint | None) -> None:
         self.listener = listener
         for number, events in self._events.items():
             listener.poller.register(number, events)

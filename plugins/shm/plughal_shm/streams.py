@@ -83,7 +83,9 @@ class Stream:
                 try:
                     thread.start()
                     self._thread = thread
-                except RuntimeError:  # no thread is to be had, as when the interpreter exits
+                except RuntimeError as error:  # no thread is to be had, as at exit
+                    if isinstance(error.__context__, KeyboardInterrupt):  # or `start` was broken
+                        raise error.__context__ from None
                     self._run_all()
 
     def _run_all(self) -> None:

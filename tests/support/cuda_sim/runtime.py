@@ -313,6 +313,10 @@ class Runtime(StandIn):
         found.mode, found.thread = mode, threading.get_ident()
 
     @flat
+    def streamIsCapturing(self, stream):
+        return self._stream(stream).captured is not None
+
+    @flat
     def streamEndCapture(self, stream):
         machine, found = self._machine, self._stream(stream)
         machine.require(found.captured is not None, "the stream is not being captured")

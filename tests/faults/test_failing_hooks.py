@@ -3,30 +3,24 @@
 import contextlib
 import gc
 import itertools
+import os
 
-import numpy as np
 import pytest
 
 import hal
 from hal.plugin import hookimpl, wrap
 from hal.testing.kernels import Kernels
+from support import programs
+from support.processes import holdings, wait_for_holdings
+from support.service import Service
 from support.variants import VARIANTS, prepare
 
 #: What the contract lets a hook raise if it has no room. Those that give things back cannot fail.
-FALLIBLE = (
-    "alloc",
-    "stream",
-    "kernel",
-    "capture",
-    "copy",
-    "fill",
-    "launch",
-    "replay",
-    "record",
-    "wait",
-    "barrier",
+DEVICE_HOOKS = "open alloc stream kernel capture copy fill launch replay record wait barrier"
+HOST_HOOKS = (
+    "create extend map write commit attach refer follow unlink list collect "
+    "alloc export import lease listen locate accept connect send recv"
 )
-EXPECTED = [(value * 3 + 1) * 3 + 1 for value in (5, 5, 2, 3)]
 
 
 class Saboteur:
@@ -58,47 +52,67 @@ def _failing(name):
     return hookimpl(wrapper=True)(hook)
 
 
-for _name in FALLIBLE:
-    setattr(Saboteur, f"hal_{_name}", _failing(_name))
-
-
-def program(device):
-    tree = device.put({"small": np.arange(4, dtype="u4"), "large": np.ones(1 << 16, "u4")})
-    stream, tensor = device.stream(), device.empty(4, "u4")
-    tensor.copy_from(tree["small"], stream=stream)
-    tensor[:2].fill(5)
-    with stream.capture() as capture:
-        stream.launch(Kernels(device)["step"], 4, writes=tensor, scalars=[1])
-    capture.replay()
-    capture.replay(device.stream())
-    return device.get([tensor, tree["large"]])[0].tolist()
-
-
-LOCAL = [pytest.param(n, marks=v.marks) for n, v in VARIANTS.items() if "isolated" not in n]
+DeviceSaboteur, HostSaboteur = (
+    type("Failing", (Saboteur,), {f"hal_{name}": _failing(name) for name in names.split()})
+    for names in (DEVICE_HOOKS, HOST_HOOKS)
+)
+# An isolated device takes a new process for each N.
+DEVICES = [
+    pytest.param(name, marks=[*each.marks, *[pytest.mark.soak] * ("isolated" in name)])
+    for name, each in VARIANTS.items()
+]
 
 
 def survives(backend, saboteur):
     with contextlib.suppress(saboteur.error), hal.open(backend) as device:
         with contextlib.suppress(saboteur.error):
-            assert program(device) == EXPECTED
+            programs.use_device(device, Kernels(device))
         saboteur.is_armed = False
         try:
-            assert program(device) == EXPECTED
+            programs.use_device(device, Kernels(device))
         except hal.DeviceLostError:
             assert saboteur.error is hal.DeviceLostError
         except hal.OutOfMemoryError:
             pytest.fail("one failure has made the device unusable")
 
 
-@pytest.mark.parametrize("variant", LOCAL)
+@pytest.mark.parametrize("variant", DEVICES)
 @pytest.mark.parametrize("error", [hal.OutOfMemoryError, hal.DeviceLostError])
 def test_the_error_is_typed_the_device_usable_or_lost_and_nothing_leaks(request, variant, error):
     backend = prepare(request, variant)
     gc.collect()  # earlier tests' devices, whose frees would be counted
     for number in itertools.count():
-        with wrap(saboteur := Saboteur(number, error)):
+        with wrap(saboteur := DeviceSaboteur(number, error)):
             survives(backend, saboteur)
         assert saboteur.live == 0, number
         if saboteur.left >= 0:
             break
     assert number > 10
+
+
+def share_and_call():
+    programs.use_bundles()
+    with (
+        hal.Server(Service(), "service").start(),
+        hal.open("shm") as device,
+        hal.connect("service", call_timeout=30) as client,
+    ):
+        programs.use_client(client)
+        programs.use_references(client, device)
+
+
+def test_a_host_hook_that_fails_is_a_typed_error_and_nothing_leaks(shm_folder):
+    share_and_call()
+    gc.collect()
+    before = holdings()
+    for number in itertools.count():
+        with wrap(saboteur := HostSaboteur(number, hal.OutOfMemoryError)):
+            try:
+                share_and_call()
+            except hal.HalError as error:
+                assert not isinstance(error, hal.CallTimeoutError), number  # noqa: PT017
+        wait_for_holdings(before)
+        assert os.listdir(shm_folder) == [], number
+        if saboteur.left >= 0:
+            break
+    assert number > 50

@@ -77,6 +77,31 @@ def test_dead_bundles_are_collected_when_space_runs_short(in_small_folder):
     assert in_small_folder(code).split() == ["40", "50"]
 
 
+def test_a_full_folder_refuses_records_and_servers_but_not_workers_or_readers(in_small_folder):
+    code = """
+        from support.service import Service
+        writer = hal.BundleWriter("records")
+        writer.write_array(np.ones(4096, "u1"))
+        full = hal.publish("full", np.ones((64 << 20) - used() - 4096, "u1"))
+        for attempt in (
+            lambda: writer.reserve_array(1 << 20, "u1"),
+            lambda: writer.write_array(np.ones(1 << 20, "u1")),
+            lambda: hal.Server(Service(), "service"),
+            lambda: hal.publish("small", 0),
+        ):
+            try:
+                attempt()
+            except hal.OutOfMemoryError as error:
+                print("0 bytes free" in str(error))
+        with hal.spawn(Service) as worker:
+            print(worker.call("echo", hal.attach("full") + 1)[-1])
+        full.close()
+        writer.flush()
+        print(len(hal.attach("records")))
+    """
+    assert in_small_folder(code).split() == [*["True"] * 4, "2", "1"]
+
+
 @pytest.fixture(params=["v1", "v2"])
 def limited(request, tmp_path, monkeypatch):
     """Stand-in cgroup files: a parent group has 20 MiB unused, and 10 more in cached files."""
