@@ -107,7 +107,7 @@ def _load(path: Path) -> dict[str, Any]:
         return tomllib.loads(data.decode(encoding))
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not UTF-8 text ({error}). Save it as UTF-8.") from None
-    except tomllib.TOMLDecodeError as error:
+    except (RecursionError, ValueError) as error:
         raise ConfigError(
             f'{path} is not valid TOML: {error}. A setting looks like this: backend = "name"'
         ) from None

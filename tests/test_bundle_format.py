@@ -2,10 +2,8 @@
 
 import base64
 import collections
-import json
 import os
 import struct
-import zlib
 from pathlib import Path
 
 import ml_dtypes
@@ -14,6 +12,7 @@ import pytest
 
 import hal
 from hal.testing.comparing import assert_same
+from support.forging import forge, store
 from support.trees import Layer, Point
 
 GOLDEN = (Path(__file__).parent / "golden" / "version-1.bundle").read_bytes()
@@ -31,28 +30,11 @@ GOLDEN_TREE = {
 
 @pytest.fixture
 def attach_bytes(shm_folder):
-    shm_folder.mkdir(0o700)
-
     def attach(data):
-        path = shm_folder / "stored.bundle"
-        path.unlink(missing_ok=True)
-        path.write_bytes(data)
-        path.chmod(0o1600)
+        store(shm_folder, data)
         return hal.attach("stored")
 
     return attach
-
-
-def forge(outline, layout, arrays=b"", values=b""):
-    """Write a bundle from docs/formats.md alone, with a checksum that is right."""
-    sections = [
-        arrays,
-        *(x if type(x) is bytes else json.dumps(x).encode() for x in (outline, layout)),
-    ]
-    sections.append(values)
-    sizes = struct.pack("<4Q16x", *map(len, sections))
-    checksum = zlib.crc32(sizes + b"".join(sections[1:]))
-    return b"\x89plughal" + struct.pack("<II", 1, checksum) + sizes + b"".join(sections)
 
 
 def test_the_golden_file_opens_whole(attach_bytes):

@@ -8,10 +8,12 @@ from typing import Any
 
 from hal._checks import check_public
 from hal._futures import Completer, Pending
+from hal.errors import CorruptDataError
 from hal.ipc.exceptions import rebuild_exception
-from hal.ipc.link import CALL, CALL_ON, ERROR, MAX_NAME_BYTES, PING, RESULT, Received
+from hal.ipc.link import CALL, CALL_ON, ERROR, FAILED, MAX_NAME_BYTES, PING, RESULT, Received
 from hal.ipc.message import Message
 from hal.ipc.slots import OutSlot
+from hal.tree.packed import MALFORMED
 
 
 class Call:
@@ -96,5 +98,12 @@ def _encode_name(method: str) -> bytes:
 
 def failure_of(reply: Received) -> Exception:
     kind, _, _, tree = reply
-    error: Exception = rebuild_exception(tree) if kind == ERROR else tree
-    return error
+    if kind == FAILED:
+        error: Exception = tree
+        return error
+    try:
+        if kind == ERROR:
+            return rebuild_exception(tree)
+    except MALFORMED:
+        pass
+    return CorruptDataError("A reply is neither a result nor the report of an exception.")

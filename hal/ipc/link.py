@@ -57,7 +57,7 @@ class Link:
         self._channel = channel
         self._peer = peer
         self._outbox = Outbox(hooks, share)
-        self._inbox = Inbox(hooks, f"A message from {peer}", allow_pickle)
+        self._inbox = Inbox(hooks, f"A message from {peer}", allow_pickle, share)
         objects: dict[int, object] | None = {} if is_server else None
         self.ledger = Ledger(objects)
         self.resolver = Resolver(self.ledger, objects)

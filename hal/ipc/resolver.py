@@ -85,10 +85,10 @@ class Resolver:
                     source = None if number < 0 else sources[number]
                     arrays[index] = tensors[index] = tensor_at(device, source, offset, spec)
                 elif what == ARRAY:
-                    number, offset, dtype, shape, strides, is_writable = details
-                    arrays[index] = array = np.ndarray(
-                        shape, dtype, sources[number], offset, strides
-                    )
+                    number, end, offset, dtype, shape, strides, is_writable = details
+                    if end > len(source := sources[number]):
+                        raise ValueError("an array lies outside its memory")
+                    arrays[index] = array = np.ndarray(shape, dtype, source, offset, strides)
                     if not is_writable:
                         array.flags.writeable = False
                 elif what == FROZEN:
@@ -97,7 +97,7 @@ class Resolver:
                     arrays[index] = Exported(_export(*details, descriptors))  # type: ignore[call-arg]
                 else:
                     arrays[index] = self._object(what, *details)
-        except (AttributeError, LookupError, OverflowError, ValueError) as error:
+        except MALFORMED as error:
             raise _damaged(error) from error
         if tensors:
             self._take(tensors, events, arrays)
@@ -160,7 +160,14 @@ def _details(what: int, *details: Any) -> tuple[Any, ...]:
     if what == ARRAY:
         number, offset, dtype, shape, strides, is_writable = details
         shape, strides = tuple(map(int, shape)), tuple(map(int, strides))
-        return int(number), int(offset), decode_dtype(dtype), shape, strides, is_writable
+        offset, dtype = int(offset), decode_dtype(dtype)
+        # NumPy checks this too, but in numbers that overflow.
+        reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
+        start = offset + sum(min(reach, 0) for reach in reaches)
+        end = offset + sum(max(reach, 0) for reach in reaches) + dtype.itemsize
+        if start < 0 or min(shape, default=1) < 1:
+            raise ValueError("an array lies outside its memory")
+        return int(number), end, offset, dtype, shape, strides, is_writable
     if what == EXPORT:
         token, place = details
         return bytes.fromhex(token), int(place)

@@ -1,4 +1,4 @@
-"""The bound on the shared memory that a named server holds for its replies."""
+"""The bound on the shared memory that a named server holds for its replies, and takes in a call."""
 
 import threading
 from collections.abc import Callable
@@ -45,6 +45,13 @@ class PoolShare:
 
     def charge(self, nbytes: int) -> None:
         self._pool._charge(self, nbytes)
+
+    def check_request(self, nbytes: int) -> None:
+        if nbytes > (pool := self._pool)._nbytes:
+            raise OutOfMemoryError(
+                f"The arguments take {nbytes:,} bytes, but server {pool._name!r} takes "
+                f"{pool._nbytes:,} in one call. Send less at a time, or raise its pool_bytes."
+            )
 
     def refund(self, nbytes: int) -> None:
         self._pool._add(self, -nbytes)

@@ -18,7 +18,7 @@ from hal.tree.arrays import Array
 from hal.tree.copying import PARALLEL_BYTES, copy_array, copy_of
 from hal.tree.layout import arrays_of
 from hal.tree.mappings import Mapping
-from hal.tree.packed import Description, Plan
+from hal.tree.packed import MALFORMED, Description, Plan
 
 #: 64-bit words: the last message that the reader has taken up, then the plan's three sizes.
 _HEADER_BYTES = 64
@@ -177,8 +177,11 @@ class _InSlot(_Slot):
 
 
 class Inbox:
-    def __init__(self, hooks: HookSpecs, subject: str, allow_pickle: bool) -> None:
+    def __init__(
+        self, hooks: HookSpecs, subject: str, allow_pickle: bool, share: PoolShare | None
+    ) -> None:
         self._hooks = hooks
+        self._share = share
         self._allow_pickle = allow_pickle
         self._subject = subject
         self._slots: dict[int, _InSlot] = {}
@@ -203,9 +206,14 @@ class Inbox:
             raise CorruptDataError(f"{self._subject} came in slot {index}, which cannot exist.")
         self._forget(index)
         memory = self._hooks.hal_import(export)
-        if memory.nbytes < _HEADER_BYTES:
+        try:
+            if memory.nbytes < _HEADER_BYTES:
+                raise CorruptDataError(f"{self._subject} came in a slot too small for its header.")
+            if self._share is not None and memory.nbytes > _SMALLEST_SLOT:
+                self._share.check_request(memory.nbytes)
+        except BaseException:
             self._hooks.hal_free(memory)
-            raise CorruptDataError(f"{self._subject} came in a slot too small for its header.")
+            raise
         self._slots[index] = _InSlot(memory)
 
     def keep_only(self, live: int) -> None:
@@ -247,7 +255,10 @@ class Inbox:
                     arrays.append(block.copy())
         if resolve is not None:
             resolve(references, arrays)
-        return description.outline.build(arrays, values)
+        try:
+            return description.outline.build(arrays, values)
+        except MALFORMED as error:  # a field that its dataclass cannot hold, say
+            raise description.damaged(error) from error
 
     def _describe(self, slot: _InSlot) -> None:
         slot.stamp = 0

@@ -3,11 +3,12 @@
 Such a bundle's tree is a list of (kind, content) tuples, so `attach` opens it too.
 """
 
+import operator
 import os
 import threading
 import weakref
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
@@ -19,13 +20,33 @@ from hal.shared.format import HEADER_BYTES, array_parts, frame_parts
 from hal.tree.arrays import Array, Shape
 from hal.tree.flatten import Flat
 from hal.tree.layout import Layout, Spec, spec_of
-from hal.tree.nodes import ARRAY, LIST, MAX_DEPTH, TUPLE, VALUE, Node
+from hal.tree.nodes import ARRAY, LIST, MAX_DEPTH, MAX_ITEMS, TUPLE, VALUE, Node, check_metadata
 from hal.tree.outline import Outline
 from hal.tree.packed import Plan
 from hal.tree.values import encode_values
 
 _METADATA, _ARRAY, _DICT = "metadata", "array", "dict"
 _NOUNS = {_METADATA: "metadata", _ARRAY: "an array", _DICT: "a dict of arrays"}
+#: A record's tuple, its kind and its content.
+_FRAME_ITEMS = 3
+
+
+class _Extent(NamedTuple):
+    """What the records so far take of a tree's limits, so that `flush` is not the first to say."""
+
+    items: int
+    description_bytes: int
+    value_bytes: int
+
+    def plus(self, *amounts: int) -> "_Extent":
+        total = _Extent(*map(operator.add, self, amounts))
+        check_metadata("The records", max(total.description_bytes, total.value_bytes))
+        if total.items > MAX_ITEMS:
+            raise ValueError(
+                f"This record takes the bundle past its limit of {MAX_ITEMS:,} leaves and "
+                "containers. Flush it, and start another."
+            )
+        return total
 
 
 class BundleWriter:
@@ -46,6 +67,7 @@ class BundleWriter:
         self._records: list[tuple[Node, bytes, list[int]]] = []
         self._specs: list[Spec] = []
         self._end = HEADER_BYTES
+        self._used = _Extent(0, 0, 0)
         self._reserved = weakref.WeakValueDictionary[int, Array]()
 
     def write_metadata(self, tree: Any) -> None:
@@ -133,27 +155,27 @@ class BundleWriter:
 
     def _write(self, kind: str, content: Any) -> None:
         with self._lock:
-            flat, layout = self._prepare(kind, content)
+            flat, layout, values, used = self._prepare(kind, content)
             try:
                 for offset, pieces in array_parts(layout, flat, self._end):
                     self._hooks.hal_write(self._draft, offset, pieces)
             except BaseException:
                 self._hooks.hal_extend(self._draft, self._end)
                 raise
-            self._add(kind, flat, layout)
+            self._add(flat, layout, values, used)
 
     def _reserve(self, kind: str, stand_ins: Any) -> list[Array]:
         with self._lock:
-            flat, layout = self._prepare(kind, stand_ins)
+            flat, layout, values, used = self._prepare(kind, stand_ins)
             room: Array = np.empty(0, np.uint8)
             if layout.nbytes:
                 room = self._hooks.hal_map(self._draft, self._end, layout.nbytes)
             arrays = layout.views(room)
             self._reserved.update({id(array): array for array in arrays})
-            self._add(kind, flat, layout)
+            self._add(flat, layout, values, used)
             return [arrays[index] for index in flat.leaf_indices()]
 
-    def _prepare(self, kind: str, content: Any) -> tuple[Flat, Layout]:
+    def _prepare(self, kind: str, content: Any) -> tuple[Flat, Layout, bytes, _Extent]:
         self._check_open()
         flat = Flat(content, kind)
         node = flat.node
@@ -174,16 +196,18 @@ class BundleWriter:
             )
         if _depth(node) > MAX_DEPTH - 2:  # the list of records, and this one's tuple
             raise ValueError(f"A record may nest {MAX_DEPTH - 2} deep, and this one nests deeper.")
-        flat.check_dtypes()
         flat.settle_tensors()
-        layout = Layout.of(map(spec_of, flat.arrays))
-        self._hooks.hal_extend(self._draft, self._end + layout.nbytes)
-        return flat, layout
+        plan = Plan(flat, map(spec_of, flat.arrays), for_worker=False)
+        values = encode_values([kind, *flat.values])
+        used = self._used.plus(flat.items + _FRAME_ITEMS, len(plan.description), len(values))
+        self._hooks.hal_extend(self._draft, self._end + plan.layout.nbytes)
+        return flat, plan.layout, values, used
 
-    def _add(self, kind: str, flat: Flat, layout: Layout) -> None:
+    def _add(self, flat: Flat, layout: Layout, values: bytes, used: _Extent) -> None:
+        self._used = used
         node = TUPLE, None, VALUE + flat.node if isinstance(flat.node, str) else (VALUE, flat.node)
         indices = [len(self._specs) + index for index in flat.leaf_indices()]
-        self._records.append((node, encode_values([kind, *flat.values]), indices))
+        self._records.append((node, values, indices))
         self._specs += map(spec_of, flat.arrays)
         self._end += layout.nbytes
 

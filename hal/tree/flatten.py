@@ -15,6 +15,7 @@ from hal.tree.nodes import (
     KEY_TYPES,
     LIST,
     MAX_DEPTH,
+    MAX_ITEMS,
     ORDERED_DICT,
     TUPLE,
     VALUE,
@@ -29,6 +30,10 @@ _ndarray = np.ndarray
 _ONLY_ARRAYS = frozenset((_ndarray,))
 #: For fewer children than this, a plain loop beats looking at them all at once.
 _WIDE = 4
+_TOO_MANY = (
+    f"takes the tree past its limit of {MAX_ITEMS:,} leaves and containers. "
+    "Put long lists in arrays."
+)
 
 
 class _RefusedError(Exception):
@@ -39,7 +44,7 @@ class _RefusedError(Exception):
         self.path = ""
 
 
-class _TooDeepError(_RefusedError):
+class _TooLargeError(_RefusedError):
     pass
 
 
@@ -47,7 +52,7 @@ class Flat:
     """A tree's parts. It refers to the tree's arrays, and copies none that are on the host."""
 
     __slots__ = (
-        *("_borrow", "_copies", "arrays", "has_tensors"),
+        *("_borrow", "_copies", "arrays", "has_tensors", "items"),
         *("label", "node", "ties", "torch", "values"),
     )
 
@@ -64,13 +69,16 @@ class Flat:
         #: The indices of the array leaves that were torch tensors, as a tuple.
         self.torch: Any = ()
         self.has_tensors = False
+        #: Its leaves and containers, but for the root.
+        self.items = 0
         #: Each array leaf's index in `arrays`, or None if no two leaves are the same array.
         self.ties: tuple[int, ...] | None = None
         self._copies: Copies | None = None
         try:
             self.node = self._walk(tree, 0)
-        except _TooDeepError as error:
-            raise ValueError(f"{label}{error.path[:40]}... {error.reason}") from None
+        except _TooLargeError as error:
+            path = error.path if len(error.path) <= 40 else f"{error.path[:40]}..."
+            raise ValueError(f"{label}{path} {error.reason}") from None
         except _RefusedError as error:
             raise TypeError(f"{label}{error.path} {error.reason}") from None
         if self.torch:
@@ -136,7 +144,10 @@ class Flat:
         else:
             return self._unusual_leaf(item)
         if depth == MAX_DEPTH:
-            raise _TooDeepError(f"nests more than {MAX_DEPTH} deep, or contains itself.")
+            raise _TooLargeError(f"nests more than {MAX_DEPTH} deep, or contains itself.")
+        self.items += len(children)
+        if self.items > MAX_ITEMS:
+            raise _TooLargeError(_TOO_MANY)
         if len(children) >= _WIDE:
             types = set(map(type, children))
             if types == _ONLY_ARRAYS or all(issubclass(each, DeviceArray) for each in types):

@@ -22,6 +22,18 @@ TUPLE = "tuple"
 _MAPPINGS = (DICT, ORDERED_DICT)
 KEY_TYPES = frozenset((str, int))
 MAX_DEPTH = 100
+#: Leaves and containers, but for the root. One that appears twice counts twice.
+MAX_ITEMS = 1 << 22
+#: Of a packed tree's keys and structure, and again of its leaves that are not arrays.
+MAX_METADATA_BYTES = 1 << 30
+
+
+def check_metadata(subject: str, nbytes: int) -> None:
+    if nbytes > MAX_METADATA_BYTES:
+        raise ValueError(
+            f"{subject} take over {MAX_METADATA_BYTES:,} bytes, the limit for a tree's metadata. "
+            "Put large data in arrays, as np.frombuffer does."
+        )
 
 
 def step(kind: Any, keys: Any, index: int) -> str:

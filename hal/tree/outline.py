@@ -4,6 +4,7 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
+from operator import length_hint
 from typing import Any, TypeAlias
 
 from hal.tree.arrays import to_torch
@@ -14,10 +15,12 @@ from hal.tree.nodes import (
     KEY_TYPES,
     LIST,
     MAX_DEPTH,
+    MAX_ITEMS,
     ORDERED_DICT,
     TUPLE,
     VALUE,
     Node,
+    check_metadata,
 )
 from hal.tree.records import describe_class, resolve_class
 from hal.tree.text import from_json, to_json
@@ -112,11 +115,15 @@ def _maker(kind: Any, keys: Any) -> Callable[[Iterable[Any]], Any]:
 def encode_outline(flat: Flat, for_worker: bool) -> bytes:
     """`for_worker` adds what only calls use: pickled classes, and which leaves were torch's."""
     classes: dict[type, int] = {}
+    key_bytes = 0
 
     def encode(node: Node) -> Any:
+        nonlocal key_bytes
         if isinstance(node, str):
             return node
         kind, keys, children = node
+        if keys:  # before the text is made, since one long key may appear a million times
+            check_metadata("The keys", key_bytes := key_bytes + sum(map(length_hint, keys)))
         if isinstance(kind, type):
             kind = classes.setdefault(kind, len(classes))
         return kind, keys, children if isinstance(children, str) else list(map(encode, children))
@@ -165,7 +172,8 @@ def decode_outline(data: bytes, allow_pickle: bool, is_call: bool) -> tuple[Outl
         return kinds[kind], keys, children
 
     node = decode(document["tree"], 0)
-    codes = "".join(leaves)
+    if len(codes := "".join(leaves)) > MAX_ITEMS:
+        raise ValueError(f"it is past the limit of {MAX_ITEMS:,} leaves")
     array_count, value_count = codes.count(ARRAY), codes.count(VALUE)
     if array_count + value_count != len(codes):
         raise ValueError("a leaf is of an unknown kind")

@@ -11,6 +11,7 @@ from hal.errors import CorruptDataError
 from hal.tree.arrays import Array
 from hal.tree.flatten import Flat
 from hal.tree.layout import Layout, Spec
+from hal.tree.nodes import check_metadata
 from hal.tree.outline import decode_outline, encode_outline
 from hal.tree.values import decode_values
 
@@ -40,6 +41,7 @@ class Plan:
             raise
         outline = encode_outline(flat, for_worker)
         self.description = outline + layout
+        check_metadata("The keys, dtypes and shapes", len(self.description))
         #: Of the arrays, the outline and the layout.
         self.sizes = (self.layout.nbytes, len(outline), len(layout))
         #: Where the values start.

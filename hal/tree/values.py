@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from hal.tree.dtypes import decode_dtype, encode_dtype
+from hal.tree.nodes import MAX_METADATA_BYTES, check_metadata
 from hal.tree.text import from_json, to_json
 
 _HEAD = struct.Struct("<cQ")
@@ -58,9 +59,12 @@ PLAIN_TYPES = frozenset(_CODECS)
 
 def encode_values(values: list[Any]) -> bytes:
     parts: list[bytes] = []
+    nbytes = 0
     for value in values:
         tag, encode, _ = _CODECS.get(type(value), _NUMPY_CODEC)
         payload = encode(value)
+        if (nbytes := nbytes + _HEAD.size + len(payload)) > MAX_METADATA_BYTES:
+            check_metadata("The leaves that are not arrays", nbytes)
         parts += (_HEAD.pack(tag, len(payload)), payload)
     return b"".join(parts)
 

@@ -58,9 +58,9 @@ class ExchangeHooks:
             seals = fcntl.fcntl(descriptor, system.F_GET_SEALS)
         except OSError:
             seals = 0
-        nbytes = os.fstat(descriptor).st_size
-        # Unsealed, it could be cut short under our mapping.
-        if not seals & system.SEAL_SHRINK or not nbytes:
+        nbytes = (status := os.fstat(descriptor)).st_size
+        # Unsealed, it could be cut short under our mapping. Unreserved, we would pay for its pages.
+        if not (seals & system.SEAL_SHRINK and 0 < nbytes <= status.st_blocks * 512):
             raise CorruptDataError("The descriptor that arrived is not sealed shared memory.")
         with system.explained("map shared memory", nbytes):
             return _SharedMemory(descriptor, nbytes)

@@ -3,6 +3,7 @@
 import mmap
 import os
 import stat
+import zlib
 from struct import Struct
 
 from hal.errors import CorruptDataError, DeviceLostError, HalError, OutOfMemoryError
@@ -14,6 +15,8 @@ from plughal_vulkan.memory_types import COHERENT, VISIBLE
 
 #: The device's identity, the size of the buffer, the memory type, and whether it is mapped.
 _TOKEN = Struct("<32sQI?")
+#: A driver may read from a descriptor, and would wait for ever on one of these.
+_NEVER_MEMORY = stat.S_IFIFO, stat.S_IFSOCK, stat.S_IFDIR
 _HOST = vk.VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
 
 
@@ -35,14 +38,20 @@ def export(memory: Allocation) -> Export:
     os.set_inheritable(number[0], False)
     mapped = memory.view is not None
     token = _TOKEN.pack(device.adapter.identity, memory.nbytes, memory.type_number, mapped)
-    return Export(token, descriptor)
+    return Export(_checked(token), descriptor)
+
+
+def _checked(fields: bytes) -> bytes:
+    """With a checksum, since a driver trusts what it is told."""
+    return fields + zlib.crc32(fields).to_bytes(4, "little")
 
 
 def import_export(device: Device, export: Export) -> Allocation:
     adapter = device.adapter
-    if len(export.token) != _TOKEN.size or export.descriptor is None:
+    fields = export.token[: _TOKEN.size]
+    if len(fields) < _TOKEN.size or export.token != _checked(fields) or export.descriptor is None:
         raise CorruptDataError("What arrived is not Vulkan memory with its descriptor.")
-    identity, nbytes, number, mapped = _TOKEN.unpack(export.token)
+    identity, nbytes, number, mapped = _TOKEN.unpack(fields)
     if identity != adapter.identity or not can_share(device):
         raise CorruptDataError(
             f"The memory that arrived is from another GPU or driver than {adapter.name}. "
@@ -51,6 +60,7 @@ def import_export(device: Device, export: Export) -> Allocation:
     file = os.fstat(export.descriptor.fileno())
     if (
         not 0 < nbytes <= adapter.more.maxMemoryAllocationSize
+        or stat.S_IFMT(file.st_mode) in _NEVER_MEMORY
         or (stat.S_ISREG(file.st_mode) and nbytes > file.st_size)
         or number >= len(adapter.memory_types)
         or (mapped and not adapter.memory_types[number].flags & VISIBLE)
