@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -77,10 +77,19 @@ class Limits:
 
 @dataclass(frozen=True)
 class BundleInfo:
-    """A live bundle. `nbytes` is the shared memory that it takes, metadata included."""
+    """A live bundle or, from `hal_list`, a named server. Equality ignores its age and its use."""
 
     name: str
+    #: The shared memory that a bundle takes, metadata included, or a server's resident memory.
     nbytes: int
+    kind: Literal["bundle", "server"] = "bundle"
+    #: When it was published or started, as `time.time` counts.
+    created: float = field(default=0.0, compare=False)
+    #: Has a bundle a publisher or a reader, or a server a client? None if there is no telling.
+    in_use: bool | None = field(default=None, compare=False)
+    persists: bool = field(default=False, compare=False)
+    #: A server's process.
+    pid: int | None = field(default=None, compare=False)
 
 
 class Memory:

@@ -384,7 +384,7 @@ class HookSpecs:
 
     @_hookspec
     def hal_list(self) -> list[BundleInfo]:
-        """List the live bundles: those that persist, or have a publisher or a reader."""
+        """List the named listeners, and the bundles that persist or have a publisher or reader."""
 
     @_hookspec
     def hal_collect(self) -> int:

@@ -1,13 +1,23 @@
 """Servers' names. Each is a file with an address and a process id, which lives as a bundle does."""
 
+import mmap
 import os
+from pathlib import Path
 
 import numpy as np
 
 from hal.errors import AlreadyExistsError
+from hal.plugin import BundleInfo
 from plughal_shm import locks
 from plughal_shm.draft import Draft, no_fork
-from plughal_shm.folder import SERVER_SUFFIX, Folder, file_name, folder_path
+from plughal_shm.folder import (
+    BUNDLE_SUFFIX,
+    SERVER_SUFFIX,
+    Folder,
+    bundle_name,
+    file_name,
+    folder_path,
+)
 
 _MOST_BYTES = 100
 
@@ -36,9 +46,42 @@ def address_of(name: str) -> tuple[str, int] | None:
         if (opened := folder.open(file_name(name, SERVER_SUFFIX))) is None:
             return None
         with opened as descriptor:
-            if not locks.has_publisher(descriptor):
-                return None
-            address, _, pid = (
-                os.read(descriptor, _MOST_BYTES).decode(errors="replace").partition(" ")
-            )
-            return (address, int(pid)) if pid.isdecimal() else None
+            return _read(descriptor)
+
+
+def describe_server(file: bytes, descriptor: int) -> BundleInfo | None:
+    if (found := _read(descriptor)) is None:
+        return None
+    address, pid = found
+    return BundleInfo(
+        bundle_name(file.removesuffix(SERVER_SUFFIX) + BUNDLE_SUFFIX),
+        _resident_bytes(pid),
+        "server",
+        created=os.fstat(descriptor).st_mtime,
+        in_use=_has_clients(address),
+        pid=pid,
+    )
+
+
+def _read(descriptor: int) -> tuple[str, int] | None:
+    if not locks.has_publisher(descriptor):
+        return None
+    address, _, pid = os.read(descriptor, _MOST_BYTES).decode(errors="replace").partition(" ")
+    return (address, int(pid)) if pid.isdecimal() else None
+
+
+def _resident_bytes(pid: int) -> int:
+    try:
+        return int(Path(f"/proc/{pid}/statm").read_bytes().split()[1]) * mmap.PAGESIZE
+    except OSError:
+        return 0
+
+
+def _has_clients(address: str) -> bool | None:
+    """Ask the kernel, since a server that is busy or stuck would not answer."""
+    try:
+        # It lists the listener's address again for each connection that has been made to it.
+        sockets = Path("/proc/net/unix").read_bytes().count(f" @{address}\n".encode())
+    except OSError:
+        return None
+    return sockets > 1 if sockets else None  # with none, it is in another network namespace

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
 from hal.errors import CorruptDataError
@@ -9,7 +10,17 @@ from hal.plugin import BundleInfo, Bytes, Export, hookimpl
 from plughal_shm import locks, system
 from plughal_shm.attachments import Attachment, attach, follow
 from plughal_shm.draft import Draft, no_fork, release_if_displaced, review_holds, sweep
-from plughal_shm.folder import BUNDLE_SUFFIX, Folder, bundle_name, file_name, folder_path, is_live
+from plughal_shm.folder import (
+    BUNDLE_SUFFIX,
+    SERVER_SUFFIX,
+    Folder,
+    bundle_name,
+    file_name,
+    folder_path,
+    is_live,
+    persists,
+)
+from plughal_shm.nameplates import describe_server
 
 _TOKEN = b"bundle"
 
@@ -107,13 +118,24 @@ class StoreHooks:
     @hookimpl
     def hal_list(self) -> list[BundleInfo]:
         with system.explained("list bundles"), no_fork, Folder(folder_path()) as folder:
-            return [
-                BundleInfo(bundle_name(file), os.fstat(descriptor).st_size)
-                for file, descriptor in folder.files()
-                if file.endswith(BUNDLE_SUFFIX) and is_live(descriptor)
-            ]
+            return list(filter(None, starmap(_describe, folder.files())))
 
     @hookimpl
     def hal_collect(self) -> int:
         with system.explained("collect dead bundles"):
             return sweep(folder_path())
+
+
+def _describe(file: bytes, descriptor: int) -> BundleInfo | None:
+    if file.endswith(SERVER_SUFFIX):
+        return describe_server(file, descriptor)
+    if not (file.endswith(BUNDLE_SUFFIX) and is_live(descriptor)):
+        return None
+    status = os.fstat(descriptor)
+    return BundleInfo(
+        bundle_name(file),
+        status.st_size,
+        created=status.st_mtime,
+        in_use=locks.has_users(descriptor),
+        persists=persists(descriptor),
+    )
