@@ -22,10 +22,16 @@ def devices() -> list[DeviceInfo]:
     return [info for _, infos in _usable_backends() for info in infos]
 
 
-def choose(choice: Choice | None) -> tuple[Hooks, DeviceInfo]:
+def survey() -> tuple[list[DeviceInfo], dict[str, str]]:
+    """Return what `devices` does, and for each other backend why it cannot run, with the remedy."""
+    failures: dict[str, str] = {}
+    return [info for _, infos in _usable_backends(failures) for info in infos], failures
+
+
+def choose(choice: Choice | None, *, quiet: bool = False) -> tuple[Hooks, DeviceInfo]:
     if choice is not None:
         return _choose_named(choice)
-    for hooks, infos in _usable_backends():
+    for hooks, infos in _usable_backends({} if quiet else None):
         for info in infos:
             if not info.software:
                 return hooks, info
@@ -78,19 +84,36 @@ def _choose_named(choice: Choice) -> tuple[Hooks, DeviceInfo]:
     )
 
 
-def _usable_backends() -> Iterator[tuple[Hooks, list[DeviceInfo]]]:
-    """Yield them best first, and start no driver until it is needed."""
+def _usable_backends(
+    failures: dict[str, str] | None = None,
+) -> Iterator[tuple[Hooks, list[DeviceInfo]]]:
+    """Yield them best first, and start no driver until it is needed.
+
+    The reason for leaving one out goes into `failures`, or else to the log.
+    """
+
+    def leave_out(name: str, reason: object, level: int) -> None:
+        if failures is None:
+            _log.log(level, "Leaving out backend %r: %s", name, reason)
+        else:
+            failures[name] = str(reason)
+
     backends = {}
     for name, reference in sorted(installed().items()):
         try:
             backends[name] = load_backend(reference)
         except BackendUnavailableError as error:
-            _log.warning("Leaving out backend %r: %s", name, error)
+            leave_out(name, error, logging.WARNING)
     for name in sorted(backends, key=lambda n: (backends[n].is_host, -backends[n].priority)):
         try:
-            yield _probe(backends[name])
+            hooks, infos = _probe(backends[name])
         except BackendUnavailableError as error:
-            _log.info("Leaving out backend %r: %s", name, error)
+            leave_out(name, error, logging.INFO)
+            continue
+        if infos:
+            yield hooks, infos
+        else:
+            leave_out(name, "it finds no device. Check its driver.", logging.INFO)
 
 
 def _probe(backend: type[Backend]) -> tuple[Hooks, list[DeviceInfo]]:
