@@ -1,0 +1,1 @@
+"""Array files into bundles and back, a piece at a time: safetensors, .npz and .npy."""
