@@ -7,7 +7,9 @@ from pathlib import Path
 from hal.opening import open as open_device
 
 
-def run(backend: str, pytest_arguments: Sequence[str] = ()) -> int:
+def run(
+    backend: str, pytest_arguments: Sequence[str] = (), pytest_plugins: Sequence[object] = ()
+) -> int:
     """Run the conformance suite on a backend, and return pytest's exit code."""
     try:
         import pytest
@@ -17,4 +19,5 @@ def run(backend: str, pytest_arguments: Sequence[str] = ()) -> int:
     suite = str(Path(__file__).with_name("suite"))
     isolation = ["-c", os.devnull, "--rootdir", suite, "--noconftest", "-p", "no:cacheprovider"]
     plugin = ["-p", "hal.testing.plugin", f"--hal-backend={backend}"]
-    return int(pytest.main([suite, *isolation, *plugin, "-ra", *pytest_arguments]))
+    arguments = [suite, *isolation, *plugin, "-ra", *pytest_arguments]
+    return int(pytest.main(arguments, list(pytest_plugins)))

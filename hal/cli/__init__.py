@@ -1,0 +1,1 @@
+"""The `hal` command. `import hal` loads none of this."""

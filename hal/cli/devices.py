@@ -1,0 +1,56 @@
+"""`hal devices`."""
+
+from dataclasses import asdict
+
+import click
+
+from hal.cli.output import format_size, json_option, one_line, print_json, print_table, say
+from hal.config import backend_choice, isolation_choice
+from hal.device.selection import choose, survey
+from hal.errors import HalError
+
+
+@click.command()
+@json_option
+def devices(as_json: bool) -> None:
+    """List the devices, and say which one hal.open() takes.
+
+    For each backend that cannot run, it says why and how to fix that.
+    """
+    infos, failures = survey()
+    chosen = origin = isolated = failure = None
+    try:
+        choice, isolated = backend_choice(None), isolation_choice(None)
+        origin = None if choice is None else choice.origin
+        chosen = choose(choice, quiet=True)[1].id
+    except HalError as error:
+        failure = error  # the list comes first, since it shows what could be chosen instead
+    if as_json:
+        print_json(
+            {
+                "devices": [{"id": info.id, **asdict(info)} for info in infos],
+                "chosen": chosen,
+                "chosen_by": origin,
+                "isolated": isolated,
+                "unavailable": failures,
+            }
+        )
+    else:
+        rows = [
+            (
+                info.id,
+                info.name,
+                format_size(info.memory),
+                "chosen" if info.id == chosen else "software: only by name" * info.software,
+            )
+            for info in infos
+        ]
+        print_table(("device", "name", "memory", "note"), rows)
+        say("")
+        if chosen is not None:
+            reason = origin or "default. HAL_BACKEND, or `backend` in hal.toml, names another"
+            say(f"{chosen}{', isolated,' if isolated else ''} is chosen by {reason}.")
+        for name, why in failures.items():
+            say(f"{name} cannot run: {one_line(why)}")
+    if failure is not None:
+        raise failure

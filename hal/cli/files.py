@@ -1,0 +1,82 @@
+"""`hal publish` and `hal save`."""
+
+import reprlib
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+from hal.cli.output import counted, format_size, json_option, note, print_json, progress_bar, say
+from hal.contrib.files.publishing import publish_file
+from hal.contrib.files.saving import save_bundle
+from hal.errors import AlreadyExistsError
+
+_PATH = click.Path(readable=False, path_type=Path)
+
+
+@click.command()
+@click.argument("file", type=_PATH)
+@click.option("--name", required=True, metavar="NAME", help="The bundle's name.")
+@click.option("--replace", is_flag=True, help="Take the name from a bundle that has it.")
+@click.option("--metadata", is_flag=True, help="Keep safetensors' __metadata__, under that key.")
+@json_option
+def publish(file: Path, name: str, replace: bool, metadata: bool, as_json: bool) -> None:
+    """Copy a file's arrays into a bundle, kept until `hal rm`.
+
+    FILE is a .safetensors, .npz or .npy file, or a sharded model's *.index.json or folder.
+    """
+    try:
+        with progress_bar(f"Publishing {name}") as progress:
+            done = publish_file(
+                file, name, replace=replace, keep_metadata=metadata, progress=progress
+            )
+    except AlreadyExistsError as error:
+        raise AlreadyExistsError(
+            f"There is already a bundle {name!r}. Pass --replace, or remove it with `hal rm`."
+        ) from error
+    if as_json:
+        print_json({"name": name, **done._asdict()})
+    else:
+        say(f"Published {name!r}: {counted(done.arrays, 'array')}, {format_size(done.nbytes)}.")
+    if done.metadata and not metadata:
+        note(f"Left out the metadata {reprlib.repr(done.metadata)}. --metadata keeps it.")
+
+
+@click.command()
+@click.argument("name")
+@click.argument("file", type=_PATH)
+@click.option("--replace", is_flag=True, help="Overwrite FILE if it exists.")
+@click.option("--arrays-only", is_flag=True, help="Leave out the leaves that are not arrays.")
+@json_option
+def save(name: str, file: Path, replace: bool, arrays_only: bool, as_json: bool) -> None:
+    """Write a bundle to a .safetensors, .npz or .npy file.
+
+    The keys of a nested tree are joined with dots.
+    """
+    with _unwinding_on_signals(), progress_bar(f"Saving {name}") as progress:
+        done = save_bundle(name, file, replace=replace, arrays_only=arrays_only, progress=progress)
+    if as_json:
+        print_json({"name": name, "file": str(file), **done._asdict()})
+    else:
+        say(f"Saved {file}: {counted(done.arrays, 'array')}, {format_size(done.nbytes)}.")
+    if done.is_flattened:
+        note("The file holds a flat dict: nested keys and indices are joined with dots.")
+    if done.left_out:
+        more = f" and {len(done.left_out) - 1:,} more" if done.left_out[1:] else ""
+        note(f"Left out what is not an array: {done.left_out[0]}{more}.")
+
+
+@contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """By default these end the process at once, which would leave the temporary file behind."""
+    taken = [n for n in (signal.SIGHUP, signal.SIGTERM) if signal.getsignal(n) == signal.SIG_DFL]
+    try:
+        for number in taken:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
