@@ -16,7 +16,8 @@ from hal.plugin.specs import HOOK_SETS, OPTIONAL_HOOKS, HookSpecs
 _NAMES = tuple(name for name in vars(HookSpecs) if name.startswith("hal_"))
 _OPTIONAL = frozenset(f"hal_{name}" for name in OPTIONAL_HOOKS)
 _lock = threading.RLock()
-_wrappers: list[object] = []
+#: Each makes a wrapper for one backend instance.
+_makers: "list[Callable[[Hooks], object]]" = []
 _live: "weakref.WeakSet[Hooks]" = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
@@ -29,6 +30,9 @@ class Hooks(HookSpecs):
 
     Look a hook up at each use: `wrap` may rebind it.
     """
+
+    #: The device that these are open on, for a trace to name.
+    device_id = "host"
 
     def __init__(self, backend: Backend, host: Callable[[], Backend]) -> None:
         self._manager = _new_manager()
@@ -50,15 +54,20 @@ class Hooks(HookSpecs):
             self._manager.register(_part_of(fallback, [n for n in gaps if hasattr(fallback, n)]))
         #: The hooks that may be called: all but the optional ones that the backend lacks.
         self.present = frozenset(name for name in _NAMES if self._caller(name).get_hookimpls())
+        self._wrappers: dict[object, object] = {}
         with _lock:
-            for wrapper in _wrappers:
-                self._manager.register(wrapper)
+            for make in _makers:
+                self._add_wrapper(make)
             self._bind()
             _live.add(self)
 
     def _caller(self, name: str) -> pluggy.HookCaller:
         caller: pluggy.HookCaller = getattr(self._manager.hook, name)
         return caller
+
+    def _add_wrapper(self, make: "Callable[[Hooks], object]") -> None:
+        self._wrappers[make] = wrapper = make(self)
+        self._manager.register(wrapper)
 
     def _bind(self) -> None:
         for name in self.present:
@@ -78,18 +87,25 @@ def wrap(plugin: object) -> Iterator[None]:
     except pluggy.PluginValidationError as error:
         raise ValueError(f"{plugin!r} does not fit the hook specs: {error}") from error
     wrapper = _part_of(plugin, [n for n in dir(plugin) if check.parse_hookimpl_opts(plugin, n)])
+    with wrap_each(lambda hooks: wrapper):
+        yield
+
+
+@contextlib.contextmanager
+def wrap_each(make: Callable[[Hooks], object]) -> Iterator[None]:
+    """Like `wrap`, for a plugin that must know whose hooks it wraps: `make` gives each its own."""
     with _lock:
-        _wrappers.append(wrapper)
+        _makers.append(make)
         for hooks in _live:
-            hooks._manager.register(wrapper)
+            hooks._add_wrapper(make)
             hooks._bind()
     try:
         yield
     finally:
         with _lock:
-            _wrappers.remove(wrapper)
+            _makers.remove(make)
             for hooks in _live:
-                hooks._manager.unregister(wrapper)
+                hooks._manager.unregister(hooks._wrappers.pop(make))
                 hooks._bind()
 
 
