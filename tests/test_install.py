@@ -1,20 +1,24 @@
 """A new user's first steps: install in a clean environment, and run the examples and the docs."""
 
+import ast
 import re
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from hal import errors, plugin
 from support.pages import code_of
 from support.variants import prepare
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(600)]
 ROOT = Path(__file__).parent.parent
+DISK_BACKEND = ROOT / "examples/disk_backend"
 WRITE_WEIGHTS = """
 import ml_dtypes, numpy as np, safetensors.numpy
 matrix = np.random.default_rng(0).standard_normal((500, 32)).astype(ml_dtypes.bfloat16)
@@ -87,6 +91,50 @@ def test_the_image_filter_takes_a_named_picture(python, tmp_path):
     Image.new("L", (5, 3), 200).save(tmp_path / "grey.jpg")
     run(python, ROOT / "examples/image_filter.py", "grey.jpg", "--out", "out.png", cwd=tmp_path)
     assert np.array_equal(pixels(tmp_path / "out.png"), np.full((3, 5, 4), [223, 223, 223, 255]))
+
+
+@pytest.fixture(scope="module")
+def wheels(python):
+    """The folder of plughal's wheel, with those of the other packages built beside it."""
+    folder, sources = python.parents[2], [ROOT / "plugins/vulkan", ROOT / "plugins/cuda"]
+    run(python, "-m", "pip", "install", "--no-compile", "hatchling", "pytest", cwd=folder)
+    build = ["wheel", "--no-deps", "--no-build-isolation", *sources, DISK_BACKEND]
+    run(python, "-m", "pip", *build, cwd=folder)
+    return folder
+
+
+@pytest.mark.parametrize("python", ["wheel"], indirect=True)
+def test_every_wheel_ships_its_types(wheels):
+    marked = set()
+    for wheel in wheels.glob("*.whl"):
+        with zipfile.ZipFile(wheel) as archive:
+            marked |= {name for name in archive.namelist() if name.endswith("py.typed")}
+    packages = "hal", "plughal_shm", "plughal_vulkan", "plughal_cuda", "plughal_disk"
+    assert marked == {f"{package}/py.typed" for package in packages}
+
+
+@pytest.mark.parametrize("python", ["wheel"], indirect=True)
+def test_the_outside_backend_conforms_and_is_not_the_default(python, wheels, tmp_path):
+    run(python, "-m", "pip", "install", *wheels.glob("plughal_disk-*.whl"), cwd=tmp_path)
+    code = "import hal; print(*(info.id for info in hal.devices()), hal.open().info.id)"
+    assert run(python, "-c", code, cwd=tmp_path) == "disk:0 shm:0 shm:0\n"
+    printed = run(python, "-m", "hal.testing", "disk", "-q", cwd=tmp_path)
+    assert int(re.search(r"(\d+) passed", printed)[1]) > 300
+    assert "'kernels'" not in printed  # as it would be among the reasons for skips
+
+
+def test_the_outside_backend_imports_only_the_plugin_api():
+    imported = set()
+    for path in DISK_BACKEND.glob("*/*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                imported |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                imported |= {f"{node.module}.{alias.name}" for alias in node.names}
+    ours = {name for name in imported if name.startswith(("hal", "plughal"))}
+    public = {f"{each.__name__}.{name}" for each in (errors, plugin) for name in each.__all__}
+    assert ours
+    assert ours <= public
 
 
 def pixels(path):
