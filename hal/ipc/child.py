@@ -15,12 +15,18 @@ from hal.plugin.discovery import adopt_host, host_hooks
 
 _PR_SET_PDEATHSIG = 1
 
+#: What a trace calls this process, if it is a worker.
+title = ""
+
 
 class _Child(Session):
     def control(self, kind: int, tree: Any) -> Any:
+        global title
         if kind != START:
             return super().control(kind, tree)
         factory, args, kwargs = pickle.loads(tree)
+        named = factory if hasattr(factory, "__qualname__") else type(factory)
+        title = f"worker {getattr(named, '__module__', '')}.{named.__qualname__}"
         self.target = factory(*args, **kwargs)
         return None
 
@@ -48,6 +54,8 @@ def _exit_now(code: object) -> NoReturn:
 
 def main(host: str, address: str, parent: str) -> None:
     """The worker process's program."""
+    global title
+    title = "worker"
     # By the kernel, since a method may never let Python run again.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != int(parent):

@@ -1,0 +1,1 @@
+"""A timeline of what every process does, made by wrapper plugins."""
