@@ -1,6 +1,7 @@
 """A worker's process, as its parent sees it."""
 
 import errno
+import logging
 import os
 import signal
 import subprocess
@@ -9,6 +10,8 @@ import sys
 from hal.errors import HalError, WorkerDiedError
 from hal.ipc.link import Link
 from hal.plugin.discovery import host_hooks, host_reference
+
+_log = logging.getLogger("hal")
 
 # A fresh interpreter, since GPU drivers do not survive fork. Ctrl-C reaches the whole process
 # group, and is for the parent to act on: hence a handler, which unlike SIG_IGN is not inherited.
@@ -62,6 +65,7 @@ class Process:
                 f"Could not start a worker with {sys.executable}: {error}.{remedy}"
             ) from error
         self.pid = self._popen.pid
+        _log.debug("Started worker %d", self.pid)
 
     def accept(self, timeout: float) -> Link | None:
         """Return the link once the process has connected. Raises WorkerDiedError if it ended."""
@@ -74,6 +78,8 @@ class Process:
         return None
 
     def kill(self) -> None:
+        if self._popen.returncode is None:
+            _log.info("Killing worker %d", self.pid)
         self._popen.kill()
 
     def end(self, grace: float) -> None:
@@ -83,7 +89,7 @@ class Process:
             self._popen.wait(grace)
         except subprocess.TimeoutExpired:
             self._lingered = grace > 0
-            self._popen.kill()
+            self.kill()
             self._popen.wait()
 
     def disown(self) -> None:
