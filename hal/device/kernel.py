@@ -1,14 +1,17 @@
 """A kernel: choosing the form that a backend can run, and checking it."""
 
 import inspect
+import weakref
 from typing import Any
 
 from hal.device.context import Context
 from hal.device.lifetime import Handle
-from hal.plugin import Interface, Program, Reflected
+from hal.plugin import Backend, Interface, Program, Reflected
 
 #: SPIR-V's capability PhysicalStorageBufferAddresses.
 _ADDRESSES = 5347
+#: By the ids of its backend and its handle.
+_living: "weakref.WeakValueDictionary[tuple[int, int], Compiled]" = weakref.WeakValueDictionary()
 
 
 class Compiled:
@@ -39,6 +42,10 @@ class Compiled:
             # An invocation's index has 32 bits.
             self.max_size = tuple(min(most * size, 1 << 32) for most, size in (x, y, z))
         self.follows_addresses = interface is not None and _ADDRESSES in interface.capabilities
+        self.name = _function_name(program.code) if own is None else own.entry
+        if own is not None and own.entry == "main":  # as every GLSL kernel is called
+            self.name += f"({', '.join(buffer.name for buffer in own.buffers)})"
+        _living[id(context.hooks.owner), id(self.value)] = self
 
     def __del__(self) -> None:
         if self._handle is not None:
@@ -51,6 +58,7 @@ class Kernel:
     def __init__(self, context: Context, forms: dict[str, Any], entry: str | None) -> None:
         self._compiled: Compiled | None = Compiled(context, *_choose(context, forms, entry))
         self._form = self._compiled.form
+        self._name = self._compiled.name
         self._device_id = context.info.id
 
     @property
@@ -64,7 +72,17 @@ class Kernel:
 
     def __repr__(self) -> str:
         state = ", freed" if self._compiled is None else ""
-        return f"<hal.Kernel ({self._form}) on {self._device_id}{state}>"
+        return f"<hal.Kernel {self._name} ({self._form}) on {self._device_id}{state}>"
+
+
+def name_of(backend: Backend, handle: object) -> str:
+    """What to call a backend's kernel. An isolated device's process has only the handle."""
+    compiled = _living.get((id(backend), id(handle)))
+    return _function_name(handle) if compiled is None else compiled.name
+
+
+def _function_name(function: object) -> str:
+    return str(getattr(getattr(function, "func", function), "__name__", "kernel"))
 
 
 def _choose(

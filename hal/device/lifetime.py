@@ -70,6 +70,7 @@ class Lifetime:
         self._dropped: deque[tuple[_Resource, Marks | None]] = deque()
         self._dropped_bytes = 0
         self._parked: dict[Timeline, list[tuple[int, int, _Resource, Marks]]] = {}
+        hooks.device_id = info.id
         self.limits = hooks.hal_open(info) or Limits()
         self._stage = "open"
         _contexts.add(self)

@@ -3,6 +3,7 @@
 from hal._checks import check_count
 from hal.device.allocator import Allocator
 from hal.device.context import Context
+from hal.errors import HalError
 
 
 class Pool:
@@ -63,9 +64,10 @@ class Pool:
             self._current().shrink(0)
 
     def __repr__(self) -> str:
-        if self._context.refusal is not None:
+        try:
+            sizes = f"{self.in_use:,} bytes in use, {self.cached:,} cached, {self.peak:,} at peak"
+        except HalError:  # asking may be what finds that the device is lost
             return f"<hal.Pool of {self._context.info.id}, closed>"
-        sizes = f"{self.in_use:,} bytes in use, {self.cached:,} cached, {self.peak:,} at peak"
         return f"<hal.Pool of {self._context.info.id}: {sizes}>"
 
     def _current(self) -> Allocator:

@@ -35,6 +35,7 @@ def choose(choice: Choice | None, *, quiet: bool = False) -> tuple[Hooks, Device
         for info in infos:
             if not info.software:
                 return hooks, info
+            _log.info("Passing over %s, a software device, which must be named", info.id)
     hooks, infos = _probe(load_backend(host_reference()))  # raises the reason why it was left out
     return hooks, infos[0]
 

@@ -7,7 +7,7 @@ changes. So one that is lost, to Ctrl-C at the wrong moment, is made good by the
 import functools
 import struct
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 
 from hal.errors import ClosedError, CorruptDataError, HalError
 from hal.ipc.ledger import Ledger
@@ -15,11 +15,12 @@ from hal.ipc.message import Message
 from hal.ipc.resolver import Resolver
 from hal.ipc.slot_pool import PoolShare
 from hal.ipc.slots import Inbox, Outbox, OutSlot
-from hal.plugin import Export, HookSpecs
+from hal.plugin import Descriptor, Export, HookSpecs
 
 #: Requests, then replies. CALL_ON is a call of its first argument's method. FAILED is a message
 #: that could not be written or read. It has no slot, and an exception stands in for its tree.
-START, CALL, CALL_ON, PING, RESULT, ERROR, FAILED, GOODBYE = range(8)
+#: TRACE asks the serving side to join a trace, and gets no reply.
+START, CALL, CALL_ON, PING, RESULT, ERROR, FAILED, GOODBYE, TRACE = range(9)
 #: Why a named server says goodbye.
 STOPPED, FULL = range(2)
 #: What is left of a backend's 250 bytes, after a signal and an export's token.
@@ -41,8 +42,25 @@ def failed(error: BaseException) -> Received:
     return FAILED, 0, b"", error
 
 
+def heading_of(signal: bytes) -> tuple[int | None, int, bytes]:
+    """Its kind, call number and method name. The kind is None if it is cut short."""
+    if len(signal) < _SIGNAL_BYTES:
+        return None, 0, b""
+    _, kind, _, token_size, _, number, *_ = _SIGNAL.unpack_from(signal)
+    return kind, number, signal[_SIGNAL_BYTES + token_size :]
+
+
+def trace_notice(request: bytes, key: int) -> bytes:
+    """A signal to go just before `request`, whose sender's state it repeats."""
+    _, _, _, _, epoch, _, _, _, *state = _SIGNAL.unpack_from(request)
+    return _SIGNAL.pack(_VERSION, TRACE, 0, 0, epoch, key, 0, 0, *state)
+
+
 class Link:
     """One thread may write and send while another receives."""
+
+    #: Given the channel, and a trace notice's key and file. `hal.tracing` sets it.
+    on_trace: ClassVar[Callable[[object, int, Descriptor], None]]
 
     def __init__(
         self,
@@ -168,6 +186,10 @@ class Link:
         self._report = epoch, seen, leased
         name = signal[_SIGNAL_BYTES + token_size :]
         if kind >= FAILED:
+            if kind == TRACE:
+                if descriptors:  # unless this process has no room for one
+                    Link.on_trace(self._channel, number, descriptors[0])
+                return self.receive(timeout)
             return self._receive_bare(kind, number, stamp, name)
         try:
             if self.ledger.leaving:

@@ -1,6 +1,7 @@
 """The supervisor of a worker: it starts the process, and buries or replaces it."""
 
 import copy
+import logging
 
 from hal.errors import CallTimeoutError, ClosedError, HalError, WorkerDiedError
 from hal.ipc.calls import Call, failure_of
@@ -10,6 +11,7 @@ from hal.ipc.message import Message
 from hal.ipc.process import Process, Surroundings
 from hal.ipc.supervisor import EXIT_GRACE_SECONDS, SLICE_SECONDS, Supervisor
 
+_log = logging.getLogger("hal")
 #: For a worker that has itself hung up to finish exiting, so that its exit code is known.
 _DEATH_GRACE_SECONDS = 1.0
 #: Workers in a row that may die without starting a call, before the waiting calls fail.
@@ -129,6 +131,9 @@ class Parent(Supervisor):
             else:
                 spared.append(call)
         if self._restart and self._fruitless_starts < _MOST_FRUITLESS_STARTS:
+            # Unless a call fails for it, nobody else hears that the worker's state is lost.
+            level = logging.INFO if len(spared) < len(unanswered) else logging.WARNING
+            _log.log(level, "%s", process.died("and is being restarted", "Its state is lost."))
             client.requeue(spared)
             try:
                 self._launch()  # before anybody hears of the death and asks for `pid`

@@ -15,6 +15,9 @@ class Kept:
     def __init__(self, value: object) -> None:
         self.value = value
 
+    def __repr__(self) -> str:
+        return f"<hal.remote of a {type(self.value).__name__}>"
+
 
 def remote(value: object) -> Any:
     """In a method's result: leave `value` in this process, and give the caller a `RemoteObject`."""

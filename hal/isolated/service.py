@@ -27,6 +27,7 @@ class Service:
 
     def __init__(self, choice: Choice | None) -> None:
         self._hooks, self._info = choose(choice)
+        self._hooks.device_id = self._info.id
         self._limits = self._hooks.hal_open(self._info) or Limits()
         self._handles: dict[int, Any] = {}
         #: The shared memory under, or beside, each allocation that the client has a view of.

@@ -105,6 +105,10 @@ class Memory:
         #: The bytes, if the host can read and write them directly; otherwise the core stages.
         self.view = view
 
+    def __repr__(self) -> str:
+        state = "" if self.view is None else ", mapped"
+        return f"<{type(self).__name__} of {self.nbytes:,} bytes{state}>"
+
 
 class Descriptor:
     """Owns a file descriptor, and closes it when dropped, so that no error path leaks one."""
@@ -130,6 +134,9 @@ class Descriptor:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __repr__(self) -> str:
+        return f"<hal.plugin.Descriptor {self._number if self._number >= 0 else 'closed'}>"
 
 
 class Export(NamedTuple):

@@ -55,3 +55,6 @@ class Operator:
     def run(self, call: OperatorCall, *inputs: Tensor) -> None:
         """Queue the commands that fill `call.out`."""
         raise NotImplementedError(f"{type(self).__name__} must define run().")
+
+    def __repr__(self) -> str:
+        return f"<hal.Operator {type(self).__name__}>"

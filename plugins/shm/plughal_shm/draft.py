@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import errno
 import fcntl
+import logging
 import mmap
 import os
 import stat
@@ -177,7 +178,10 @@ def sweep(path: str) -> int:
     """Free all the dead memory in a folder, and return its size."""
     with no_fork, Folder(path) as folder:
         freed = sum(release_if_displaced(folder, file) for _, file in list(_held))
-        return freed + sum(folder.collect(file, descriptor) for file, descriptor in folder.files())
+        freed += sum(folder.collect(file, descriptor) for file, descriptor in folder.files())
+    if freed:
+        logging.getLogger("hal.shm").info("Collected %d bytes of dead bundles in %s", freed, path)
+    return freed
 
 
 def _unwritten(batch: list[Any], written: int) -> list[Any]:
