@@ -178,7 +178,7 @@ def spawn():
         worker.close(timeout=0)
 
 
-@pytest.fixture(params=[*VARIANT_PARAMETERS, "bundle", "call", "submit"])
+@pytest.fixture(params=[*VARIANT_PARAMETERS, "bundle", "record", "call", "submit", "server"])
 def carry(request):
     """Send a tree along one of the paths that there are, and return what arrives."""
     if request.param == "bundle":
@@ -188,6 +188,18 @@ def carry(request):
                 return hal.attach("carried")
 
         yield through_bundle
+    elif request.param == "record":
+
+        def through_record(tree):
+            with hal.BundleWriter("carried") as writer:
+                writer.write_metadata(tree)
+                writer.flush()
+                return hal.BundleReader("carried").read_metadata()
+
+        yield through_record
+    elif request.param == "server":
+        with hal.Server(Service(), "carrier").start(), hal.connect("carrier") as client:
+            yield client.proxy.echo
     elif request.param == "call":
         yield request.getfixturevalue("shared_worker").proxy.echo
     elif request.param == "submit":

@@ -285,10 +285,24 @@ def test_deep_and_wide_trees_survive(carry):
     assert_same(carry([deep, wide]), [deep, wide])
 
 
-_arrays = np_st.arrays(
-    np_st.scalar_dtypes().map(lambda dtype: dtype.newbyteorder("=")),
-    np_st.array_shapes(min_dims=0, min_side=0, max_side=4),
-).flatmap(lambda a: st.sampled_from([a, a.T, a[::-1] if a.ndim else a]))
+_simple_dtypes = np_st.scalar_dtypes() | np_st.byte_string_dtypes() | np_st.unicode_string_dtypes()
+_dtypes = (_simple_dtypes | np_st.array_dtypes(_simple_dtypes, allow_subarrays=True)).map(
+    lambda dtype: dtype.newbyteorder("=")  # as a device would make it
+) | st.sampled_from([np.dtype(ml_dtypes.bfloat16), np.dtype(ml_dtypes.float8_e4m3fn)])
+
+
+@st.composite
+def _strided_arrays(draw):
+    """Any bits, at any offset, with strides that may be negative, zero, odd or overlapping."""
+    dtype, shape = draw(_dtypes), draw(np_st.array_shapes(min_dims=0, min_side=0, max_side=4))
+    steps = st.integers(-6, 6).map(dtype.itemsize.__mul__) | st.integers(-9, 9)
+    strides = [draw(steps) for _ in shape]
+    reach = sum(abs(stride) * size for stride, size in zip(strides, shape))
+    data = np.random.default_rng(draw(st.integers(0, 99))).bytes(2 * reach + dtype.itemsize + 7)
+    return np.ndarray(shape, dtype, data, reach + draw(st.integers(0, 7)), strides)
+
+
+_arrays = _strided_arrays()
 _trees = st.recursive(
     _arrays | st.none() | st.integers() | st.floats() | st.text() | st.binary(),
     lambda children: (
@@ -305,3 +319,9 @@ _trees = st.recursive(
 @given(_trees)
 def test_random_trees_survive(carry, tree):
     assert_same(carry(tree), tree)
+
+
+@settings(max_examples=60)
+@given(_arrays)
+def test_any_dtype_shape_and_strides_survive(carry, array):
+    assert_same(carry(array), array)

@@ -10,9 +10,8 @@ from hal.tracing.tracks import Around, Details, Lanes, Tracks, failure
 class Bundles:
     def __init__(self, tracks: Tracks) -> None:
         self._tracks = tracks
-        self._lanes = Lanes[list[object]](
-            tracks, "publishing"
-        )  # each known by its draft, once made
+        #: Each is known by its draft, once that is made.
+        self._lanes = Lanes[list[object]](tracks, "publishing")
 
     @hookimpl(wrapper=True)
     def hal_create(self, name: str, nbytes: int) -> Around:

@@ -131,10 +131,9 @@ class Original:
         target.write(b"[")
         separator = b"\n"
         with self._opened("rb") as source:
-            for line in source:
-                if (event := line.rstrip()).endswith(b"},"):
-                    target.write(separator + event[:-1])
-                    separator = b",\n"
+            for event in filter(lambda line: line.endswith(b"},"), map(bytes.rstrip, source)):
+                target.write(separator + event[:-1])
+                separator = b",\n"
         target.write(b"]")
         target.truncate()
 

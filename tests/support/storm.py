@@ -6,6 +6,7 @@ Each checks all that it gets, and exits if that is wrong or an error is not the 
 import collections
 import contextlib
 import ctypes
+import logging
 import mmap
 import os
 import random
@@ -87,6 +88,7 @@ def client(chance):
 
 def parent(chance):
     kept = collections.deque(maxlen=3)
+    logging.getLogger("hal").setLevel(logging.ERROR)  # it warns of a restart
     with hal.spawn(Service, restart=True) as worker:
         while True:
             with contextlib.suppress(hal.WorkerDiedError):

@@ -82,14 +82,7 @@ class StoreHooks:
     def hal_attach(self, name: str, private: bool) -> "Bytes | None":
         file = file_name(name)
         with system.explained(f"attach bundle {name!r}"), no_fork, Folder(folder_path()) as folder:
-            while (opened := folder.open(file)) is not None:
-                with opened as descriptor:
-                    # Look before locking, or two readers could revive a dead bundle together.
-                    joined = is_live(descriptor) and locks.try_lock(descriptor, locks.READER)
-                    if not folder.leads_to(file, os.fstat(descriptor)):
-                        continue  # replaced meanwhile
-                    return attach(folder.path, file, descriptor, private) if joined else None
-        return None
+            return _join(folder, file, private)
 
     @hookimpl
     def hal_refer(self, array: Bytes) -> Export | None:
@@ -124,6 +117,16 @@ class StoreHooks:
     def hal_collect(self) -> int:
         with system.explained("collect dead bundles"):
             return sweep(folder_path())
+
+
+def _join(folder: Folder, file: bytes, private: bool) -> "Bytes | None":
+    while (opened := folder.open(file)) is not None:
+        with opened as descriptor:
+            # Look before locking, or two readers could revive a dead bundle together.
+            joined = is_live(descriptor) and locks.try_lock(descriptor, locks.READER)
+            if folder.leads_to(file, os.fstat(descriptor)):  # and was not replaced meanwhile
+                return attach(folder.path, file, descriptor, private) if joined else None
+    return None
 
 
 def _describe(file: bytes, descriptor: int) -> BundleInfo | None:

@@ -112,7 +112,10 @@ def explained(action: str, nbytes: int = 0) -> Iterator[None]:
         size = f" ({format_size(nbytes)})" if nbytes else ""
         message = f"Could not {action}{size}: {error}."
         if error.errno in (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT):
-            raise OutOfMemoryError(f"{message} Free some memory and try again.") from error
+            raise OutOfMemoryError(
+                f"{message} Free some memory; or, if tens of thousands of bundles are open, close "
+                "some or raise vm.max_map_count."
+            ) from error
         if error.errno in (errno.EMFILE, errno.ENFILE):
             message += " Close some files, or raise `ulimit -n`."
         if error.errno == errno.ENOSYS:
