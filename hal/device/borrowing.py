@@ -17,7 +17,7 @@ from hal.device.shares import Share, Shares
 from hal.device.spec import TensorSpec
 from hal.device.tensor import Claim, Tensor
 from hal.device.timeline import Timeline
-from hal.tree.arrays import is_torch
+from hal.tree.arrays import is_jax, is_torch
 
 if TYPE_CHECKING:
     from hal.device.device import Device
@@ -40,7 +40,8 @@ class _Loan:
 
 def borrow(device: "Device", source: Any) -> Tensor:
     array, keeper, stream = _ask(device, source)
-    if array.is_read_only:
+    # JAX's arrays are immutable, and its capsules are of a version that cannot say so.
+    if array.is_read_only or is_jax(source):
         raise BufferError("The array is read-only, and a tensor cannot be. Copy it with put().")
     return _wrap(device, array, keeper, stream)
 

@@ -44,6 +44,11 @@ def is_torch(item: object) -> bool:
     return torch is not None and isinstance(item, torch.Tensor)
 
 
+def is_jax(item: object) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(item, jax.Array)
+
+
 def as_numpy(item: Any, copies: Copies) -> Array | None:
     """View `item` as a plain NumPy array, or return None if it is no array at all.
 
@@ -73,10 +78,11 @@ def _from_dlpack(item: Any) -> Array:
     try:
         return np.from_dlpack(item)  # an older library takes no `device`
     except _REFUSALS as error:
-        # NumPy's DLPack lacks bfloat16 and float8, which the owner's own conversion may have. It is
-        # trusted for nothing else: the refusal may have had a reason, such as missing values.
+        # NumPy's DLPack lacks bfloat16 and float8, which the owner's own conversion may have, and
+        # JAX's gathers an array that is spread over devices. It is trusted for nothing else: the
+        # refusal may have had a reason, such as missing values.
         with contextlib.suppress(*_REFUSALS):
-            if is_extension((array := np.asarray(item)).dtype):
+            if is_extension((array := np.asarray(item)).dtype) or is_jax(item):
                 return array
         raise TypeError(
             f"is a {type(item).__name__} that NumPy cannot read ({error}). Copy it to the host."
