@@ -5,10 +5,13 @@ import numpy as np
 import pytest
 
 import hal
+from support.pages import code_of
 from support.processes import run_python
 
 pytestmark = pytest.mark.torch
 torch = pytest.importorskip("torch", reason="PyTorch is not installed; `tox -e torch` has it")
+
+from support.networks import Network, Rows, Served, hollow_network, whole_state  # noqa: E402
 
 DTYPES = [
     torch.bool,
@@ -90,6 +93,114 @@ def test_a_model_loads_from_a_bundle_with_no_copy():
     loaded.load_state_dict(state, assign=True)
     assert loaded[1].weight.data_ptr() == state["0.weight"].data_ptr()
     assert torch.equal(loaded(tokens), model(tokens))
+
+
+def attached(state):
+    with hal.publish("state", state, replace=True) as bundle:
+        return bundle.attach(framework="torch")
+
+
+def test_a_worker_runs_a_bfloat16_model_whose_every_tensor_is_in_the_bundle(spawn, shm_folder):
+    network, tokens = Network().bfloat16(), torch.tensor([1, 2, 3])
+    worker = spawn(Served, args=(hal.publish("model", whole_state(network)),))
+    logits = worker.call("forward", tokens)
+    assert logits.dtype == torch.bfloat16
+    assert torch.equal(logits, network(tokens))
+    assert worker.call("places") == [(str(shm_folder / "model.bundle"), 0)]
+    assert worker.call("is_tied")
+
+
+def test_torch_alone_splits_ties_and_leaves_buffers_on_the_meta_device():
+    network = hollow_network()
+    network.load_state_dict(attached(Network().state_dict()), assign=True)
+    assert network.head.weight is not network.embed.weight
+    assert network.norm.shift.is_meta
+
+
+@pytest.mark.parametrize("form", ["tied", "stored once", "stored twice", "not tied in the module"])
+def test_tied_weights_load_as_one_parameter(form):
+    state, network = whole_state(Network()), hollow_network()
+    if form == "stored once":
+        del state["embed.weight"]
+    elif form == "stored twice":
+        state["head.weight"] = state["head.weight"].clone()
+    elif form == "not tied in the module":
+        network.head = torch.nn.Linear(64, 1000, bias=False)
+    keys = list(state := attached(state))
+    hal.load_state_dict(network, state)
+    assert network.head.weight is network.embed.weight
+    assert network.head.weight.data_ptr() in {tensor.data_ptr() for tensor in state.values()}
+    assert [each.requires_grad for each in network.parameters()] == [True, False, False]
+    assert (list(state), set(map(type, state.values()))) == (keys, {torch.Tensor})
+
+
+def test_empty_parameters_are_not_taken_for_tied_ones():
+    module = torch.nn.ParameterList([torch.empty(0), torch.empty(0)])
+    hal.load_state_dict(module, attached(module.state_dict()))
+    assert module[0] is not module[1]
+
+
+def test_training_a_loaded_model_matches_the_original_and_leaves_the_bundle_alone():
+    original, loaded = Network(), hollow_network()
+    bundle, before = hal.publish("model", whole_state(original)), original.head.weight.clone()
+    hal.load_state_dict(loaded, bundle.attach(framework="torch"))
+    for network in (original, loaded):
+        network(torch.tensor([1, 2])).sum().backward()
+        with torch.no_grad():
+            network.head.weight -= network.head.weight.grad
+    torch.testing.assert_close(loaded.embed.weight, original.embed.weight)
+    assert torch.equal(bundle.attach(framework="torch")["head.weight"], before)
+
+
+def test_a_layer_is_told_its_version_though_a_tree_does_not_carry_it():
+    from torch.ao.quantization import MinMaxObserver
+
+    state = attached(MinMaxObserver(eps=0.5).state_dict())
+    plain, observer = MinMaxObserver(), MinMaxObserver()
+    plain.load_state_dict(state, assign=True)
+    hal.load_state_dict(observer, state)
+    assert (plain.eps == 0.5, observer.eps == 0.5) == (False, True)
+
+
+def test_a_state_that_does_not_fit_its_module_is_refused():
+    network = Network()
+    with pytest.raises(ValueError, match=r"'norm\.shift' is still on the meta device"):
+        hal.load_state_dict(hollow_network(), attached(network.state_dict()))
+    with pytest.raises(ValueError, match=r"ties 'head\.weight' to 'embed\.weight'"):
+        hal.load_state_dict(network, network.state_dict() | {"head.weight": torch.ones(1000, 64)})
+    with pytest.raises(TypeError, match="framework='torch'"):
+        hal.load_state_dict(network, hal.attach(hal.publish("model", network.state_dict())))
+    with pytest.raises(TypeError, match="not a Network and a str"):
+        hal.load_state_dict(network, "model")
+    with pytest.raises(RuntimeError, match=r"size mismatch for norm\.shift"):
+        hal.load_state_dict(network, whole_state(network) | {"norm.shift": torch.ones(1)})
+    with pytest.raises(RuntimeError, match="Missing key"):
+        hal.load_state_dict(network, {})
+    result = hal.load_state_dict(hollow_network(), {"other": torch.ones(1)}, strict=False)
+    assert (result.unexpected_keys, result.missing_keys[0]) == (["other"], "embed.weight")
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")  # on one core
+@pytest.mark.parametrize(("method", "count"), [("fork", 2), ("spawn", 1)])
+def test_data_loader_workers_read_a_bundle_in_place(method, count, shm_folder):
+    rows = torch.arange(32.0).reshape(8, 4).bfloat16()
+    with hal.publish("data", {"rows": rows}) as bundle:
+        loader = torch.utils.data.DataLoader(
+            Rows(bundle, len(rows)), 2, num_workers=count, multiprocessing_context=method
+        )
+        batches, files, workers = zip(*loader)
+        assert torch.equal(bundle.attach(framework="torch")["rows"], rows)
+    assert torch.equal(torch.cat(batches), rows)
+    assert {file for batch in files for file in batch} == {str(shm_folder / "data.bundle")}
+    assert set(torch.cat(workers).tolist()) == set(range(count))
+    assert hal.bundles() == []
+
+
+@pytest.mark.jax
+def test_the_code_in_the_manual_runs(pytestconfig, capsys):
+    pytest.importorskip("jax")
+    exec(code_of(pytestconfig.rootpath / "docs/frameworks.md", "py"), {})
+    assert capsys.readouterr().out == "True\n[2, 2]\n6.0\n"
 
 
 def test_attached_tensors_are_copy_on_write_and_outlive_the_bundle():
