@@ -32,6 +32,10 @@ class BackendUnavailableError(HalError):
 class OutOfMemoryError(HalError, MemoryError):
     """A device, or shared memory, has no room."""
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # Or tblib, by which Dask sends exceptions, calls a __new__ that refuses this class.
+        return type(self), self.args, vars(self)
+
 
 class NotFoundError(HalError, LookupError):
     """Nothing live has that name."""

@@ -51,7 +51,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_makereport(item):
     report = yield
     is_required = "backend" in item.fixturenames or any(
-        map(item.get_closest_marker, ("vulkan", "cupy", "cuda"))
+        map(item.get_closest_marker, ("vulkan", "cupy", "cuda", "onnx", "torch", "jax", "dask"))
     )
     if report.skipped and os.environ.get("CI") and is_required:
         report.outcome, report.longrepr = "failed", f"In CI a skip is a failure: {report.longrepr}"

@@ -313,7 +313,7 @@ def test_bad_input_is_refused_at_the_caller(cluster):
 @on_a_cluster
 def test_a_worker_without_plughal_is_an_error_that_does_not_last(cluster):
     cluster.add_host(2)
-    hidden = {"hal.contrib.dask_worker": None}
+    hidden = {"hal.contrib.dask.worker": None}
     cluster.client.run(lambda: sys.modules.update(hidden), workers=cluster.workers()[:1])
     with pytest.raises(hal.HalError, match="Install plughal on every worker"):
         hal.dask_publish(cluster.client, "model", weights(1, 10))

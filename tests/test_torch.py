@@ -9,7 +9,7 @@ from support.pages import code_of
 from support.processes import run_python
 
 pytestmark = pytest.mark.torch
-torch = pytest.importorskip("torch", reason="PyTorch is not installed; `tox -e torch` has it")
+torch = pytest.importorskip("torch", reason="PyTorch is not installed; `tox -e frameworks` has it")
 
 from support.networks import Network, Rows, Served, hollow_network, whole_state  # noqa: E402
 

@@ -91,7 +91,7 @@ def gc(as_json: bool) -> None:
 
 
 def _listed() -> list[BundleInfo]:
-    return sorted(host_hooks().hal_list(), key=lambda info: (info.kind, info.name))
+    return sorted(host_hooks().hal_list(None), key=lambda info: (info.kind, info.name))
 
 
 def _find(name: str, infos: list[BundleInfo]) -> BundleInfo:

@@ -383,8 +383,11 @@ class HookSpecs:
         """Remove the name, and say whether a live bundle had it. Readers keep their memory."""
 
     @_hookspec
-    def hal_list(self) -> list[BundleInfo]:
-        """List the named listeners, and the bundles that persist or have a publisher or reader."""
+    def hal_list(self, most: int | None) -> list[BundleInfo]:
+        """List the named listeners, and the bundles that persist or have a publisher or reader.
+
+        With `most`, it looks at no more than that many names.
+        """
 
     @_hookspec
     def hal_collect(self) -> int:

@@ -95,13 +95,15 @@ def test_one_publish_or_attach_does_as_much_among_many_bundles_as_among_few(coun
     def work():
         with function_calls() as calls:
             hal.publish("one more", np.zeros(3)).close()
-            hal.attach("0")
+            hal.attach("000000")
+            with pytest.raises(hal.NotFoundError):
+                hal.attach("absent")
         return calls.total()
 
     gc.collect()
     for number in range(count):
-        hal.publish(str(number), number)
-        if number == 10:
+        hal.publish(f"{number:06}", number)
+        if number == 120:
             among_few = work()
     gc.collect()
     assert work() <= among_few

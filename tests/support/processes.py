@@ -38,11 +38,11 @@ def run_python(code, prefix=(), timeout=100):
 
 
 @contextlib.contextmanager
-def background_python(code):
+def background_python(code, prefix=()):
     """Run code as the leader of a process group, all of which is killed afterwards."""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(
-        _command(code), env=_environment(), text=True, start_new_session=True, **pipes
+        [*prefix, *_command(code)], env=_environment(), text=True, start_new_session=True, **pipes
     ) as process:
         try:
             yield process

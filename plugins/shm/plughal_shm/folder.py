@@ -9,6 +9,7 @@ import os
 import stat
 import time
 from collections.abc import Iterator
+from itertools import islice
 from typing import Self
 
 from hal.errors import AlreadyExistsError, ConfigError, CorruptDataError, HalError
@@ -114,9 +115,11 @@ class Folder:
             return False
         return os.path.samestat(found, status)
 
-    def files(self) -> Iterator[tuple[bytes, int]]:
+    def files(self, most: int | None = None) -> Iterator[tuple[bytes, int]]:
         """Yield each of our files, with a descriptor that lasts until the next is asked for."""
-        for file in map(os.fsencode, os.listdir(self.descriptor)):
+        with os.scandir(self.descriptor) as entries:
+            names = [entry.name for entry in islice(entries, most)]
+        for file in map(os.fsencode, names):
             if file.endswith((BUNDLE_SUFFIX, SERVER_SUFFIX, _DRAFT_SUFFIX)):
                 try:
                     opened = self.open(file)

@@ -109,9 +109,9 @@ class StoreHooks:
             return was_live
 
     @hookimpl
-    def hal_list(self) -> list[BundleInfo]:
+    def hal_list(self, most: int | None) -> list[BundleInfo]:
         with system.explained("list bundles"), no_fork, Folder(folder_path()) as folder:
-            return list(filter(None, starmap(_describe, folder.files())))
+            return list(filter(None, starmap(_describe, folder.files(most))))
 
     @hookimpl
     def hal_collect(self) -> int:

@@ -1,7 +1,7 @@
 """Publishing a tree on every host of a Dask cluster: the client's side.
 
-The scheduler keeps the bundle's bytes (`dask_scheduler`). Each worker follows its list of bundles
-(`dask_worker`), and those that share a folder agree on which of them fetches one (`dask_host`).
+The scheduler keeps the bundle's bytes (`scheduler`). Each worker follows its list of bundles
+(`worker`), and those that share a folder agree on which of them fetches one (`host`).
 """
 
 import os
@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 from hal._checks import check_name
-from hal.contrib.dask_messages import CHUNK_BYTES, Listing, raise_failure
+from hal.contrib.dask.messages import CHUNK_BYTES, Listing, raise_failure
 from hal.errors import ClosedError, NotFoundError
 from hal.plugin import Bytes
 from hal.shared.bundles import Bundle, pack
@@ -32,7 +32,7 @@ class _ClusterBundle(Bundle):
         framework: Literal["numpy", "torch"] = "numpy",
         allow_pickle: bool = False,
     ) -> Any:
-        from hal.contrib.dask_worker import catch_up
+        from hal.contrib.dask.worker import catch_up
 
         catch_up(self.name)
         return super().attach(timeout=timeout, framework=framework, allow_pickle=allow_pickle)
@@ -94,7 +94,7 @@ def _prepare(client: Any) -> None:
         from distributed import Client
     except ImportError as error:
         raise ImportError("A cluster needs Dask: install plughal's `dask` extra.") from error
-    from hal.contrib.dask_scheduler import Catalogue
+    from hal.contrib.dask.scheduler import Catalogue
 
     if not isinstance(client, Client):
         raise TypeError(f"client must be a distributed.Client, not a {type(client).__name__}.")

@@ -15,7 +15,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from hal.contrib.dask_messages import Listing
+from hal.contrib.dask.messages import Listing
 from hal.errors import AlreadyExistsError, NotFoundError, OutOfMemoryError
 from hal.plugin import Bytes
 from hal.plugin.discovery import host_hooks

@@ -8,8 +8,8 @@ from typing import Any
 
 from distributed import WorkerPlugin, get_worker
 
-from hal.contrib.dask_host import Hold
-from hal.contrib.dask_messages import CHUNK_BYTES, Failure, Listing, failure_of, raise_failure
+from hal.contrib.dask.host import Hold
+from hal.contrib.dask.messages import CHUNK_BYTES, Failure, Listing, failure_of, raise_failure
 from hal.errors import HalError, NotFoundError
 from hal.plugin import Bytes
 

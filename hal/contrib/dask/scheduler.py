@@ -7,8 +7,8 @@ from typing import Any
 
 from distributed import SchedulerPlugin
 
-from hal.contrib.dask_messages import Failure, Listing, failure_of
-from hal.contrib.dask_worker import Follower
+from hal.contrib.dask.messages import Failure, Listing, failure_of
+from hal.contrib.dask.worker import Follower
 from hal.errors import AlreadyExistsError, HalError
 
 

@@ -1,0 +1,1 @@
+"""One copy of a tree on each host of a Dask cluster."""
