@@ -1,4 +1,4 @@
-"""Run the benchmarks, and print their tables as Markdown."""
+"""Run the benchmarks, print their tables as Markdown, and draw the chart in docs/."""
 
 import argparse
 import importlib
@@ -10,7 +10,13 @@ from pathlib import Path
 _GROUPS = {
     "model": "sharing",
     "small_arrays": "sharing",
+    "one_of_many": "sharing",
     "echo": "calls",
+    "echo_chart": "calls",
+    "changing_shapes": "habits",
+    "pipelining": "habits",
+    "crowded_cores": "habits",
+    "starting": "habits",
     "idle": "calls",
     "death": "calls",
     "onnx_models": "services",

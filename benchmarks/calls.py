@@ -31,28 +31,42 @@ def echo(rounds: int) -> None:
     def array(kib: int) -> np.ndarray:
         return random.random(kib * 256, np.float32)
 
-    small = {_ICEORYX: 2, _PIPE: 3}
     for title, make, repeats, targets in (
-        ("one 4 KiB array", lambda: array(4), 500, small),
+        ("one 4 KiB array", lambda: array(4), 500, {_ICEORYX: (2, 4), _PIPE: (3,)}),
         (
             "a dict of 20 arrays of 4 KiB",
             lambda: {f"x{i}": array(4) for i in range(20)},
             200,
-            small,
+            {_ICEORYX: (2, 3.5), _PIPE: (3,)},
         ),
-        ("600 KiB", lambda: array(600), 100, {_ICEORYX: 1.4}),
-        ("64 MiB", lambda: array(64 << 10), 4, {_ICEORYX: 1.6}),
+        ("600 KiB", lambda: array(600), 100, {_ICEORYX: (1.4,)}),
+        ("64 MiB", lambda: array(64 << 10), 4, {_ICEORYX: (2,)}),
     ):
-        payload, other = make(), make()
-        with contextlib.ExitStack() as stack:
-            contenders = [
-                _contender(name, stack.enter_context(way(payload)), payload, other)
-                for name, way in _WAYS.items()
-            ]
-            times = race(contenders, rounds, repeats)
+        times = _race_echoes(make(), make(), rounds, repeats)
         report(f"Echo {title}", times)
-        for peer, factor in targets.items():
-            expect_faster(times, factor, peer)
+        for peer, factors in targets.items():
+            for factor in factors:
+                expect_faster(times, factor, peer)
+
+
+def echo_chart(rounds: int) -> None:
+    from benchmarks.chart import draw
+
+    random, medians = np.random.default_rng(0), {}
+    for nbytes in (64 << 2 * step for step in range(11)):
+        payloads = (random.random(nbytes // 4, np.float32) for _ in range(2))
+        times = _race_echoes(*payloads, rounds, min(max((16 << 20) // nbytes, 2), 200))
+        medians[nbytes] = {name: statistics.median(seconds) for name, seconds in times.items()}
+    print(f"\n### Echoes from 64 bytes to 64 MiB\n\nThe chart is {draw(medians)}.")
+
+
+def _race_echoes(payload: Any, other: Any, rounds: int, repeats: int) -> dict[str, list[float]]:
+    with contextlib.ExitStack() as stack:
+        contenders = [
+            _contender(name, stack.enter_context(way(payload)), payload, other)
+            for name, way in _WAYS.items()
+        ]
+        return race(contenders, rounds, repeats)
 
 
 def _contender(name: str, call: echoes.Echo, payload: Any, other: Any) -> Contender:

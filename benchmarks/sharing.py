@@ -3,6 +3,7 @@
 import os
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -52,6 +53,30 @@ def small_arrays(rounds: int) -> None:
     for verb, times in zip(("Publish", "Attach"), _race_stores(arrays, rounds)):
         report(f"{verb} 10,000 arrays of 64 floats", times)
         expect_faster(times, 2, "pickle", "safetensors", "tensordict")
+
+
+def one_of_many(rounds: int) -> None:
+    random, name = np.random.default_rng(0), f"benchmark-{os.getpid()}"
+    arrays = {f"feature_{i}": random.random(64, np.float32) for i in range(100_000)}
+    keys = iter(random.choice(list(arrays), 10_000).tolist())
+
+    def one() -> tuple[str, Any]:
+        return (key := next(keys)), hal.attach(name, key=key)
+
+    def out_of_all() -> tuple[str, Any]:
+        return (key := next(keys)), hal.attach(name)[key]
+
+    def check(found: tuple[str, Any]) -> None:
+        check_equal(found[1], arrays[found[0]])
+
+    with hal.publish(name, arrays):
+        contenders = [
+            Contender("plughal", one, check),
+            Contender("attaching all", out_of_all, check),
+        ]
+        times = race(contenders, rounds, 3)
+    report("Attach one array out of 100,000", times)
+    expect_faster(times, 50, "attaching all")
 
 
 def _race_stores(arrays: Arrays, rounds: int) -> tuple[Times, Times]:

@@ -123,7 +123,8 @@ def test_ctrl_c_is_quiet():
 
 
 @pytest.mark.parametrize("arguments", ["ls", "conform shm --collect-only"])
-def test_a_closed_pipe_is_quiet(arguments):
+def test_a_closed_pipe_is_quiet(arguments, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
     hal.publish("weights", None)
     reader, writer = os.pipe()
     os.close(reader)

@@ -32,7 +32,7 @@ def test_quick_addresses_are_numpys_and_are_in_use():
 @pytest.mark.parametrize("tree", [GRID, (GRID,), [GRID], GRID.T, ((GRID,),), (GRID, GRID)])
 def test_a_cached_plan_is_the_one_that_walking_gives(tree):
     flat = Flat(tree, "tree")
-    walked = Plan(flat, map(spec_of, flat.arrays), for_worker=True)
+    walked = Plan.of(flat, map(spec_of, flat.arrays))
     for message in (Message(tree, "tree"), Message(tree, "tree")):
         assert message.plan.description == walked.description
         assert_same(message.arrays, flat.arrays)

@@ -23,7 +23,9 @@ def backend(request):
     return prepare(request, request.param)
 
 
-def test_after_a_death_every_wait_raises_and_the_device_opens_again(backend):
+def test_after_a_death_every_wait_raises_and_the_device_opens_again(backend, monkeypatch):
+    # A process that is slow to die, as on a busy machine, would pass for one that is only slow.
+    monkeypatch.setattr("hal.isolated.proxy._CHECK_SECONDS", 60)
     waits = [
         "stream.synchronize()",
         "event.done",

@@ -255,7 +255,9 @@ def test_an_idle_worker_and_its_caller_never_run(spawn):
         return activity() == before and all("sleeping" in lines[0] for lines in before)
 
     worker = spawn(call_timeout=60)
-    supervisor = worker._supervisor._thread.native_id
+    (supervisor,) = (
+        t.native_id for t in threading.enumerate() if t.ident == worker._supervisor._start.winner
+    )
     for number in range(100):
         worker.call("echo", worker.submit("echo", number).result())
     wait_until(asleep_throughout)

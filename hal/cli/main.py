@@ -37,7 +37,10 @@ class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         with _short_usage_errors():
             try:
-                return super().invoke(ctx)
+                try:
+                    return super().invoke(ctx)
+                finally:
+                    sys.stdout.flush()  # at exit, a closed pipe would be reported
             except KeyboardInterrupt:
                 ctx.exit(128 + signal.SIGINT)
             except (click.UsageError, click.exceptions.Exit, BrokenPipeError):

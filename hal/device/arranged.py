@@ -29,9 +29,13 @@ def extent(spec: TensorSpec, alignment: int) -> tuple[int, int]:
     return start, start + _SIZE.itemsize * len(spec.shape)
 
 
+def is_plain(spec: TensorSpec) -> bool:
+    return not spec.is_bounded and spec.order == tuple(range(len(spec.shape)))
+
+
 def tensor_for(claim: Claim, offset: int, spec: TensorSpec) -> Tensor:
     """Return a tensor of a spec that has an order."""
-    if spec.is_bounded or spec.order != tuple(range(len(spec.shape))):
+    if not is_plain(spec):
         return ArrangedTensor(claim, offset, spec)
     return Tensor(claim, offset, spec.dtype, spec.bounds)
 

@@ -1,15 +1,21 @@
 """Tensors from another process: borrowed until the reply, or copied out of an arena."""
 
-from hal.device.arranged import tensor_for
+from typing import Any
+
+import numpy as np
+
+from hal.device.arranged import is_plain, tensor_for
 from hal.device.backlog import Entry
 from hal.device.commands import issue, wait_for_others
 from hal.device.context import Block, Context, Span
 from hal.device.device import Device
 from hal.device.exportable import copy_now, wait_for_users
-from hal.device.spec import TensorSpec
+from hal.device.selection import device_for
+from hal.device.spec import Bounded, TensorSpec
 from hal.device.tensor import Claim, Tensor
 from hal.errors import CorruptDataError
-from hal.plugin import Export
+from hal.plugin import Export, Kind
+from hal.tree.arrays import Shape
 
 
 class Imported:
@@ -33,12 +39,31 @@ class Imported:
         return self._opened[1]
 
 
-def tensor_at(device: Device, source: Imported | None, offset: int, spec: TensorSpec) -> Tensor:
-    block = None if source is None else source.block_on(device._context)
-    tensor = tensor_for(Claim(device, spec.kind, block), offset, spec)
-    if offset < 0 or offset + tensor._nbytes > (0 if block is None else block.nbytes):
-        raise CorruptDataError("A tensor that arrived lies outside its memory.")
-    return tensor
+class Arrival:
+    """Where a tensor lies in another process's memory. A bound comes as its complement."""
+
+    def __init__(
+        self, name: str, offset: int, dtype: np.dtype[Any], shape: Shape, kind: Kind, order: Any
+    ) -> None:
+        self._name, self._offset = name, offset
+        sizes = [size if size >= 0 else Bounded(~size) for size in shape]
+        self._spec = spec = TensorSpec(sizes, dtype, kind, order or "C")
+        self._is_plain = is_plain(spec)
+
+    def tensor(self, device: Device | None, source: Imported | None) -> Tensor:
+        """`device` is the one that is preferred, of those with its id."""
+        if device is None or device._context.refusal is not None:
+            device = device_for(self._name)
+        offset, spec = self._offset, self._spec
+        block = None if source is None else source.block_on(device._context)
+        claim = Claim(device, spec.kind, block)
+        if self._is_plain:
+            tensor = Tensor(claim, offset, spec.dtype, spec.shape)  # type: ignore[arg-type]
+        else:
+            tensor = tensor_for(claim, offset, spec)
+        if offset < 0 or offset + tensor._nbytes > (0 if block is None else block.nbytes):
+            raise CorruptDataError("A tensor that arrived lies outside its memory.")
+        return tensor
 
 
 def follow_event(device: Device, token: bytes, tensors: list[Tensor]) -> None:

@@ -7,15 +7,16 @@ changes. So one that is lost, to Ctrl-C at the wrong moment, is made good by the
 import functools
 import struct
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, TypeAlias
 
 from hal.errors import ClosedError, CorruptDataError, HalError
+from hal.ipc import notices
 from hal.ipc.ledger import Ledger
 from hal.ipc.message import Message
 from hal.ipc.resolver import Resolver
 from hal.ipc.slot_pool import PoolShare
 from hal.ipc.slots import Inbox, Outbox, OutSlot
-from hal.plugin import Descriptor, Export, HookSpecs
+from hal.plugin import Export, HookSpecs
 
 #: Requests, then replies. CALL_ON is a call of its first argument's method. FAILED is a message
 #: that could not be written or read. It has no slot, and an exception stands in for its tree.
@@ -58,9 +59,6 @@ def trace_notice(request: bytes, key: int) -> bytes:
 
 class Link:
     """One thread may write and send while another receives."""
-
-    #: Given the channel, and a trace notice's key and file. `hal.tracing` sets it.
-    on_trace: ClassVar[Callable[[object, int, Descriptor], None]]
 
     def __init__(
         self,
@@ -187,8 +185,8 @@ class Link:
         name = signal[_SIGNAL_BYTES + token_size :]
         if kind >= FAILED:
             if kind == TRACE:
-                if descriptors:  # unless this process has no room for one
-                    Link.on_trace(self._channel, number, descriptors[0])
+                for listen in notices.listeners if descriptors else ():  # it may have had no room
+                    listen(self._channel, number, descriptors[0])
                 return self.receive(timeout)
             return self._receive_bare(kind, number, stamp, name)
         try:

@@ -8,8 +8,9 @@ import numpy as np
 from hal.ipc.references import References, as_leaf
 from hal.tree.copying import copy_of
 from hal.tree.flatten import Flat
-from hal.tree.layout import spec_of
+from hal.tree.layout import Layout, spec_of
 from hal.tree.mappings import mapping_of, sendable
+from hal.tree.outline import encode_outline
 from hal.tree.packed import Plan
 from hal.tree.values import encode_values
 
@@ -33,7 +34,11 @@ class Cache(dict[Hashable, _T]):
         self[key] = value
 
 
+#: A tree whose shapes change gets a new plan, with the outline that it had.
 _plans: Cache[Plan] = Cache()
+_outlines: Cache[bytes] = Cache()
+#: Those of one array in a tuple, and bare.
+_LONE = [encode_outline(Flat(tree, ""), True) for tree in ((np.empty(0),), np.empty(0))]
 
 
 def _is_sendable(array: Any) -> bool:
@@ -53,11 +58,14 @@ class Message:
             sendable and lone.base is not None and _is_sendable(lone)
         ):
             key = (lone.dtype, lone.shape, lone is tree)
-            if (plan := _plans.get(key)) is not None:
-                self.arrays, self.plan, self.values = [lone], plan, b""
-            else:
-                self._walk(tree, label, known)
-                _plans.add(key, self.plan, 0)
+            if (plan := _plans.get(key)) is None:
+                try:
+                    plan = Plan(_LONE[lone is tree], Layout(((key[:2], 1),)))
+                except TypeError:
+                    Flat(tree, label).check_dtypes()  # to name the leaf
+                    raise
+                _plans.add(key, plan, 0)
+            self.arrays, self.plan, self.values = [lone], plan, b""
         else:
             self._walk(tree, label, known)
 
@@ -69,7 +77,9 @@ class Message:
         key = (flat.node, flat.ties, flat.torch, *map(spec_of, arrays))
         plan = _plans.get(key)
         if plan is None:
-            plan = Plan(flat, map(spec_of, arrays), for_worker=True)
+            if (outline := _outlines.get(key[:3])) is None:
+                _outlines.add(key[:3], outline := encode_outline(flat, True), len(outline))
+            plan = Plan.of(flat, map(spec_of, arrays), outline)
             _plans.add(key, plan, len(plan.description) + 16 * len(arrays))
         self.plan = plan
         self.values = encode_values(flat.values) if flat.values else b""

@@ -6,20 +6,22 @@ the message's arrays, and its details. `ledger` adds what a link needs, and `res
 
 import math
 from collections.abc import Container, Hashable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from hal.device.context import Context
-from hal.device.lending import Loan
-from hal.device.spec import Bounded
-from hal.device.tensor import Tensor
 from hal.ipc.remote import Kept, RemoteObject, Token
 from hal.plugin import Export
 from hal.tree.arrays import Array, DeviceArray
 from hal.tree.flatten import Flat
 from hal.tree.mappings import Mapping, mapping_of
 from hal.tree.ties import address_of
+
+# A worker that never sees a tensor need not import `hal.device`.
+if TYPE_CHECKING:
+    from hal.device.context import Context
+    from hal.device.lending import Loan
+    from hal.device.tensor import Tensor
 
 #: What a leaf may be. FROZEN is a bundle's array that had to be copied.
 ARRAY, FROZEN, TENSOR, KEPT, HANDLE, EXPORT = range(6)
@@ -82,7 +84,7 @@ class References:
                 mapping = leaf.base is not None and mapping_of(leaf)
                 if not (mapping and found._add_array(index, leaf, mapping, known)):
                     continue
-            elif isinstance(leaf, Tensor):
+            elif hasattr(leaf, "_claim"):
                 _check_tensor(leaf, flat, index)
                 found.tensors[index] = leaf
             elif isinstance(leaf, _Opaque):
@@ -119,6 +121,8 @@ class References:
 
     def hand_over(self, is_loan: bool, by_event: bool = False, deadline: float = math.inf) -> None:
         """Wait for the tensors, and lend them or copy them, until `take_back`."""
+        import hal.device.lending as lending
+
         groups: dict[Context, dict[int, Tensor]] = {}
         for index, tensor in self.tensors.items():
             groups.setdefault(tensor._claim.context, {})[index] = tensor
@@ -126,7 +130,7 @@ class References:
         # In one order, or two calls could each hold a device's tensors that the other waits for.
         for context in sorted(groups, key=id) if len(groups) > 1 else groups:
             tensors, name = list(groups[context].values()), context.info.id
-            self._loans.append(loan := Loan(context))
+            self._loans.append(loan := lending.Loan(context))
             places = loan.lend(tensors, by_event, deadline) if is_loan else loan.give(tensors)
             for (index, tensor), place in zip(groups[context].items(), places):
                 number, offset = -1, 0
@@ -148,7 +152,7 @@ class References:
         self.sources, self.objects, self.devices = {}, {}, []
 
 
-def _check_tensor(tensor: Tensor, flat: Flat, index: int) -> None:
+def _check_tensor(tensor: "Tensor", flat: Flat, index: int) -> None:
     claim = tensor._claim
     if claim.freed or claim.context.refusal is not None:
         tensor._check_live(flat.path(index))
@@ -164,10 +168,10 @@ def _check_tensor(tensor: Tensor, flat: Flat, index: int) -> None:
         )
 
 
-def _form_of(tensor: Tensor) -> tuple[Any, ...]:
+def _form_of(tensor: "Tensor") -> tuple[Any, ...]:
     """Its dtype, shape, kind and order. A bound is written as its complement."""
-    if type(tensor) is Tensor:
+    if tensor._arrangement is None:
         return tensor._dtype, tensor._shape, tensor._claim.kind, "C"
     spec = tensor.spec
-    shape = tuple(~size.bound if isinstance(size, Bounded) else size for size in spec.shape)
+    shape = tuple(size if isinstance(size, int) else ~size.bound for size in spec.shape)
     return spec.dtype, shape, spec.kind, spec.order

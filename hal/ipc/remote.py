@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from hal._checks import check_public
 from hal.errors import ClosedError
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 
 class Kept:

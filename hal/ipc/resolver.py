@@ -3,14 +3,10 @@
 import functools
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hal.device.receiving import Imported, copies_of, follow_event, tensor_at
-from hal.device.selection import device_for
-from hal.device.spec import Bounded, TensorSpec
-from hal.device.tensor import Tensor
 from hal.errors import ClosedError, CorruptDataError
 from hal.ipc.ledger import FORGET, READ, RELEASE, Ledger
 from hal.ipc.references import (
@@ -33,11 +29,23 @@ from hal.tree.dtypes import decode_dtype
 from hal.tree.packed import MALFORMED
 from hal.tree.text import from_json
 
+# A worker that never sees a tensor need not import `hal.device`.
+if TYPE_CHECKING:
+    from hal.device.tensor import Tensor
+
 _CACHED_BYTES = 4096
+
+
+def _imported(export: Export) -> object:
+    from hal.device.receiving import Imported
+
+    return Imported(export)
+
+
 _OPENERS: dict[int, Callable[[Export], Any]] = {
     BUNDLE: lambda export: bundle_bytes(host_hooks().hal_follow(export)),
     SHARED: import_shared,
-    DEVICE: Imported,
+    DEVICE: _imported,
 }
 
 
@@ -49,8 +57,8 @@ class Resolver:
         self._sources: dict[int, Any] = {}
         #: On a client's side, the server's host memory that earlier results still lie in.
         self._in_use = weakref.WeakValueDictionary[int, Any]()
-        #: On a server's side, the tensors of the last message, which it must give back.
-        self.borrowed: list[Tensor] | None = None
+        #: On a server's side, ends the loan of the last message's tensors.
+        self.give_back: Callable[[], None] | None = None
         #: On a client's side, makes a handle from a token and the name of a type.
         self.make_handle: Callable[[Token, str], object] | None = None
 
@@ -78,12 +86,10 @@ class Resolver:
         try:
             for what, index, *details in leaves:
                 if what == TENSOR:
-                    number, offset, spec, name = details
-                    device = (objects is None and self._ledger.devices.get(name)) or None
-                    if device is None or device._context.refusal is not None:
-                        device = device_for(name)
+                    number, name, make = details
+                    device = self._ledger.devices.get(name) if objects is None else None
                     source = None if number < 0 else sources[number]
-                    arrays[index] = tensors[index] = tensor_at(device, source, offset, spec)
+                    arrays[index] = tensors[index] = make(device, source)
                 elif what == ARRAY:
                     number, end, offset, dtype, shape, strides, is_writable = details
                     if end > len(source := sources[number]):
@@ -104,23 +110,25 @@ class Resolver:
 
     def close(self) -> None:
         self._sources.clear()
-        self.make_handle = self.borrowed = None
+        self.make_handle = self.give_back = None
         if self._objects is not None:
             self._objects.clear()
 
-    def _take(self, tensors: dict[int, Tensor], events: Any, arrays: list[Any]) -> None:
+    def _take(self, tensors: dict[int, "Tensor"], events: Any, arrays: list[Any]) -> None:
+        import hal.device.receiving as receiving
+
         found = list(tensors.values())
         if self._objects is None:
             self._ledger.tell(READ)  # the server keeps their memory until it hears
-            for index, copy in zip(tensors, copies_of(found)):
+            for index, copy in zip(tensors, receiving.copies_of(found)):
                 arrays[index] = copy
             return
         for tensor in found:
             tensor._claim.lent = tensor._span()
-        self.borrowed = found
+        self.give_back = functools.partial(receiving.give_back, found)
         for name, token in events:
             if ordered := [tensor for tensor in found if tensor.device.info.id == name]:
-                follow_event(ordered[0].device, token, ordered)
+                receiving.follow_event(ordered[0].device, token, ordered)
 
     def _object(self, what: int, token: int, type_name: str = "") -> object:
         if what == KEPT and self.make_handle is not None:
@@ -153,10 +161,11 @@ _cached = functools.lru_cache(maxsize=256)(_parse)
 
 def _details(what: int, *details: Any) -> tuple[Any, ...]:
     if what == TENSOR:
+        from hal.device.receiving import Arrival
+
         number, offset, dtype, shape, kind, order, name = details
-        sizes = [size if size >= 0 else Bounded(~size) for size in shape]
-        spec = TensorSpec(sizes, decode_dtype(dtype), kind, order or "C")
-        return int(number), int(offset), spec, str(name)
+        arrival = Arrival(str(name), int(offset), decode_dtype(dtype), shape, kind, order)
+        return int(number), str(name), arrival.tensor
     if what == ARRAY:
         number, offset, dtype, shape, strides, is_writable = details
         shape, strides = tuple(map(int, shape)), tuple(map(int, strides))

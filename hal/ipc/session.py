@@ -5,7 +5,6 @@ import traceback
 from typing import Any
 
 from hal._checks import check_public
-from hal.device.receiving import give_back
 from hal.errors import CorruptDataError
 from hal.ipc.exceptions import describe_exception
 from hal.ipc.link import CALL, CALL_ON, ERROR, FAILED, PING, RESULT, Link
@@ -32,15 +31,15 @@ class Session:
         if (received := self.link.receive(timeout)) is None:
             return None
         resolver = self.link.resolver
-        borrowed, resolver.borrowed = resolver.borrowed, None
-        return [*received, borrowed]
+        give_back, resolver.give_back = resolver.give_back, None
+        return [*received, give_back]
 
     def answer(self, request: list[Any]) -> None:
         """Raises ClosedError only for the link: a method's own is sent as a reply.
 
         It empties the request, since the reply says which of the arguments are still in use.
         """
-        kind, number, name, tree, borrowed = request
+        kind, number, name, tree, give_back = request
         request.clear()
         is_own = True
         try:
@@ -56,8 +55,8 @@ class Session:
                     reply = Message(self.control(kind, tree), "result")
             finally:
                 tree = None
-                if borrowed is not None:
-                    give_back(borrowed)
+                if give_back is not None:
+                    give_back()
             with self.lock:
                 slot = self.link.write(reply)
                 kind, reply.arrays = RESULT, []

@@ -18,6 +18,7 @@ from hal.tree.arrays import Array
 from hal.tree.copying import PARALLEL_BYTES, copy_array, copy_of
 from hal.tree.layout import arrays_of
 from hal.tree.mappings import Mapping
+from hal.tree.outline import Outline, decode_outline
 from hal.tree.packed import MALFORMED, Description, Plan
 
 #: 64-bit words: the last message that the reader has taken up, then the plan's three sizes.
@@ -187,6 +188,7 @@ class Inbox:
         self._slots: dict[int, _InSlot] = {}
         self._leases: dict[int, tuple[weakref.ref[Bytes], int]] = {}
         self._descriptions: Cache[Description] = Cache()
+        self._outlines: Cache[tuple[Outline, int, int]] = Cache()
 
     def leased(self) -> int:
         """A mask of the peer's slots over which this process still has arrays."""
@@ -270,10 +272,8 @@ class Inbox:
         key = (text, arrays_size, outline_size)
         description = self._descriptions.get(key)
         if description is None:
-            sections = text[:outline_size], text[outline_size:]
-            description = Description(
-                self._subject, arrays_size, *sections, self._allow_pickle, is_call=True
-            )
+            outline, places = text[:outline_size], text[outline_size:]
+            description = Description(self._subject, arrays_size, outline, places, self._decode)
             self._descriptions.add(key, description, len(text))
         slot.description, slot.values_at = description, end
         slot.blocks = description.blocks(slot.body)
@@ -283,9 +283,15 @@ class Inbox:
             slot.views = arrays_of(slot.blocks)
             slot.blocks = [(view, False) for view in slot.views]
         slot.leasable = None
-        if layout.largest() >= LEASE_BYTES:
-            places = zip(layout.offsets(), layout.sizes())
-            slot.leasable = [at if size >= LEASE_BYTES else None for at, size in places]
+        if layout.nbytes >= LEASE_BYTES and max(layout.sizes()) >= LEASE_BYTES:
+            spans = zip(layout.offsets(), layout.sizes())
+            slot.leasable = [at if size >= LEASE_BYTES else None for at, size in spans]
+
+    def _decode(self, text: bytes) -> tuple[Outline, int, int]:
+        if (decoded := self._outlines.get(text)) is None:
+            decoded = decode_outline(text, self._allow_pickle, is_call=True)
+            self._outlines.add(text, decoded, len(text))
+        return decoded
 
     def _lease(self, index: int, slot: _InSlot) -> list[Array]:
         assert slot.leasable is not None

@@ -16,7 +16,7 @@ from hal._checks import check_name
 from hal.errors import ClosedError, HalError
 from hal.plugin.discovery import host_hooks
 from hal.shared.bundles import Bundle, attach
-from hal.shared.format import HEADER_BYTES, array_parts, frame_parts
+from hal.shared.format import HEADER_BYTES, Frame, array_parts
 from hal.tree.arrays import Array, Shape
 from hal.tree.flatten import Flat
 from hal.tree.layout import Layout, Spec, spec_of
@@ -137,14 +137,10 @@ class BundleWriter:
         whole.node = LIST, None, tuple(node for node, _, _ in self._records)
         ties = tuple(index for _, _, indices in self._records for index in indices)
         whole.ties = ties if len(ties) > len(self._specs) else None
-        plan = Plan(whole, self._specs, for_worker=False)
-        values = b"".join(values for _, values, _ in self._records)
-        nbytes = HEADER_BYTES + plan.nbytes + len(values)
-        header, *tail = frame_parts(plan, values)
-        self._hooks.hal_extend(self._draft, nbytes)
-        self._hooks.hal_write(self._draft, 0, [header])
-        self._hooks.hal_write(self._draft, self._end, tail)
-        return nbytes
+        frame = Frame(whole, self._specs, b"".join(values for _, values, _ in self._records))
+        self._hooks.hal_extend(self._draft, frame.nbytes)
+        frame.write(self._hooks, self._draft)
+        return frame.nbytes
 
     def _check_open(self) -> None:
         if os.getpid() != self._pid:
@@ -197,7 +193,7 @@ class BundleWriter:
         if _depth(node) > MAX_DEPTH - 2:  # the list of records, and this one's tuple
             raise ValueError(f"A record may nest {MAX_DEPTH - 2} deep, and this one nests deeper.")
         flat.settle_tensors()
-        plan = Plan(flat, map(spec_of, flat.arrays), for_worker=False)
+        plan = Plan.of(flat, map(spec_of, flat.arrays))
         values = encode_values([kind, *flat.values])
         used = self._used.plus(flat.items + _FRAME_ITEMS, len(plan.description), len(values))
         self._hooks.hal_extend(self._draft, self._end + plan.layout.nbytes)

@@ -3,9 +3,12 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
-from hal.ipc.link import Link
-from hal.plugin import Descriptor
+from hal.ipc import notices
+
+if TYPE_CHECKING:
+    from hal.plugin import Descriptor
 
 
 @contextlib.contextmanager
@@ -29,14 +32,14 @@ def trace(path: str | os.PathLike[str]) -> Iterator[None]:
 
 def stand_by() -> None:
     """Act on HAL_TRACE now, and on a caller's trace when word of one comes."""
-    Link.on_trace = _join_caller
+    notices.listeners.append(_join_caller)
     if path := os.environ.get("HAL_TRACE", "").strip():
         from hal.tracing.tracer import trace_program
 
         trace_program(path)
 
 
-def _join_caller(channel: object, key: int, descriptor: Descriptor) -> None:
+def _join_caller(channel: object, key: int, descriptor: "Descriptor") -> None:
     from hal.tracing.tracer import join_caller
 
     join_caller(channel, key, descriptor)

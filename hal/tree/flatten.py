@@ -197,15 +197,18 @@ class Flat:
 
 def _keys(mapping: Mapping[Any, Any]) -> tuple[str | int, ...]:
     keys = tuple(mapping)
-    return keys if KEY_TYPES.issuperset(map(type, keys)) else tuple(map(_plain_key, keys))
+    try:
+        return keys if KEY_TYPES.issuperset(map(type, keys)) else tuple(map(plain_key, keys))
+    except TypeError as error:
+        raise _RefusedError(str(error)) from None
 
 
-def _plain_key(key: Any) -> str | int:
+def plain_key(key: Any) -> str | int:
     if isinstance(key, str):
         return str.__str__(key)
     if isinstance(key, int | np.integer) and not isinstance(key, bool):
         return int(key)
-    raise _RefusedError(f"has the key {key!r}, a {type(key).__name__}. Keys must be str or int.")
+    raise TypeError(f"has the key {key!r}, a {type(key).__name__}. Keys must be str or int.")
 
 
 def _refuse_state(item: object, attributes: list[str]) -> None:

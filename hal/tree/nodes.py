@@ -8,8 +8,11 @@ are hashable, and equal when their structures are.
 
 import reprlib
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any, TypeAlias
+
+from hal._checks import did_you_mean
+from hal.errors import NotFoundError
 
 Node: TypeAlias = str | tuple[Any, Any, Any]
 
@@ -21,6 +24,7 @@ LIST = "list"
 TUPLE = "tuple"
 _MAPPINGS = (DICT, ORDERED_DICT)
 KEY_TYPES = frozenset((str, int))
+_MOST_HINTS = 1000
 MAX_DEPTH = 100
 #: Leaves and containers, but for the root. One that appears twice counts twice.
 MAX_ITEMS = 1 << 22
@@ -41,6 +45,26 @@ def step(kind: Any, keys: Any, index: int) -> str:
     if isinstance(kind, type):
         return f".{keys[index]}"
     return f"[{index if keys is None else keys[index]!r}]"
+
+
+def descend(node: Node, tree: Any, path: Sequence[str | int], label: str) -> Any:
+    """The part of `tree`, whose structure is `node`, to which keys, indices and fields lead."""
+    for key in path:
+        if isinstance(node, str):
+            raise NotFoundError(f"{label} is {_sketch(node)}, so it has no {key!r}.")
+        kind, keys, children = node
+        known: Sequence[Any] = range(len(children)) if keys is None else keys
+        if key not in known:
+            hint = did_you_mean(str(key), map(str, islice(known, _MOST_HINTS)))
+            raise NotFoundError(f"{label} is {_sketch(node)}, with no {key!r}. {hint}".rstrip())
+        index = known.index(key)
+        label += step(kind, keys, index)
+        if isinstance(tree, tuple):
+            tree = tree[index]
+        else:
+            tree = getattr(tree, str(key)) if isinstance(kind, type) else tree[key]
+        node = children[index]
+    return tree
 
 
 def array_path(node: Node, ties: Sequence[int] | None, label: str, index: int) -> str:

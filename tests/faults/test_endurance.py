@@ -34,7 +34,10 @@ def usage():
 
 def assert_flat(subject, before, after):
     print(subject, "went from", before, "to", after)
-    slack = {"objects": 500, "bytes": 4 * MIB}
+    slack = {
+        "objects": 2000,  # caches fill and start afresh
+        "bytes": 4 * MIB,
+    }
     assert not [kind for kind in before if after[kind] > before[kind] + slack.get(kind, 0)]
 
 
@@ -96,9 +99,9 @@ def test_one_publish_or_attach_does_as_much_among_many_bundles_as_among_few(coun
         with function_calls() as calls:
             hal.publish("one more", np.zeros(3)).close()
             hal.attach("000000")
-            with pytest.raises(hal.NotFoundError):
-                hal.attach("absent")
-        return calls.total()
+        with function_calls() as calls_of_a_miss, pytest.raises(hal.NotFoundError):
+            hal.attach("absent")
+        return calls.total(), calls_of_a_miss.total()
 
     gc.collect()
     for number in range(count):
@@ -106,7 +109,9 @@ def test_one_publish_or_attach_does_as_much_among_many_bundles_as_among_few(coun
         if number == 120:
             among_few = work()
     gc.collect()
-    assert work() <= among_few
+    among_many = work()
+    assert among_many[0] <= among_few[0]
+    assert among_many[1] < 1.1 * among_few[1]  # its search for a near name varies with the names
 
 
 HUGE = (4 << 30) + 4099

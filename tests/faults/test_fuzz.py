@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import hal
+from hal import config
 from hal.ipc.exceptions import describe_exception, rebuild_exception
 from hal.ipc.link import CALL, CALL_ON, ERROR, RESULT, Link
 from hal.ipc.message import Message
@@ -203,7 +204,7 @@ def test_a_damaged_setting_is_read_or_refused(rounds, tmp_path, monkeypatch):
     for _ in range(rounds):
         name, text = chance.choice(files)
         (tmp_path / name).write_bytes(damage_bytes(text, chance))
-        for read in (hal.config.backend_choice, hal.config.isolation_choice):
+        for read in (config.backend_choice, config.isolation_choice):
             try:
                 read(None)
                 outcomes["read"] += 1

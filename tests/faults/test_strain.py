@@ -136,6 +136,7 @@ def test_a_stopped_server_times_calls_out_lets_clients_leave_and_then_goes_on(se
     with hal.connect("service", call_timeout=0.5) as client:
         os.kill(service.pid, signal.SIGSTOP)
         try:
+            os.waitid(os.P_PID, service.pid, os.WSTOPPED | os.WNOWAIT)
             futures = [client.submit("echo", np.full(programs.LEASED, n)) for n in range(40)]
             hal.connect("service").close()
             with pytest.raises(hal.CallTimeoutError):
@@ -185,7 +186,7 @@ def test_16_threads_share_one_client_and_one_tensor(client):
             for size in (1, programs.LEASED, 300) * 3:
                 future = client.submit("full", size, number)
                 kept.append((number, client.call("echo", np.full(size, number))))
-                client.call("evaluate", "np.from_dlpack(x).__iadd__(1).size", counter)
+                client.call("evaluate", "x.write(x.numpy() + 1)", counter)
                 assert client.call("tallies", number)["tallies"][0].call("add", 1) == number + 1
                 kept.append((number, future.result()))
 

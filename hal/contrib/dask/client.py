@@ -6,7 +6,7 @@ The scheduler keeps the bundle's bytes (`scheduler`). Each worker follows its li
 
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -25,17 +25,11 @@ class _ClusterBundle(Bundle):
         super().__init__(name, nbytes, client)
         self._token, self._pid = token, os.getpid()
 
-    def attach(
-        self,
-        *,
-        timeout: float | None = 0,
-        framework: Literal["numpy", "torch"] = "numpy",
-        allow_pickle: bool = False,
-    ) -> Any:
+    def attach(self, **options: Any) -> Any:
         from hal.contrib.dask.worker import catch_up
 
         catch_up(self.name)
-        return super().attach(timeout=timeout, framework=framework, allow_pickle=allow_pickle)
+        return super().attach(**options)
 
     def close(self) -> None:
         client: Any = self._draft

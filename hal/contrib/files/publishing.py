@@ -11,11 +11,10 @@ from hal.contrib.files.reading import opened
 from hal.contrib.files.safetensors import METADATA
 from hal.contrib.files.stored import PIECE_BYTES, Progress, Stored, read_exactly
 from hal.plugin.discovery import host_hooks
-from hal.shared.format import HEADER_BYTES, bundle_size, frame_parts
+from hal.shared.format import HEADER_BYTES, Frame
 from hal.tree.copying import pieces
 from hal.tree.flatten import Flat
 from hal.tree.layout import spec_of
-from hal.tree.packed import Plan
 from hal.tree.values import encode_values
 
 
@@ -39,19 +38,16 @@ def publish_file(
             extra = {METADATA: metadata} if keep_metadata and metadata else {}
             stand_ins = {key: np.empty(1) for key in found}
             arrays, flat = list(found.values()), Flat(stand_ins | extra, "tree")
-        plan = Plan(flat, map(spec_of, arrays), for_worker=False)
-        values = encode_values(flat.values)
-        nbytes, total = bundle_size(plan, values), sum(stored.nbytes for stored in arrays)
-        header, *tail = frame_parts(plan, values)
+        frame = Frame(flat, map(spec_of, arrays), encode_values(flat.values))
+        nbytes, total = frame.nbytes, sum(stored.nbytes for stored in arrays)
         hooks = host_hooks()
         draft = hooks.hal_create(name, nbytes, replace)
         try:
-            hooks.hal_write(draft, 0, [header])
-            for stored, offset in zip(arrays, plan.layout.offsets()):
+            for stored, offset in zip(arrays, frame.layout.offsets()):
                 copy = _transpose if stored.is_fortran and stored.nbytes else _copy
                 for done in copy(stored, draft, HEADER_BYTES + offset):
                     progress(done, total)
-            hooks.hal_write(draft, HEADER_BYTES + plan.layout.nbytes, tail)
+            frame.write(hooks, draft)
             hooks.hal_commit(draft, True)
         finally:
             hooks.hal_release(draft)

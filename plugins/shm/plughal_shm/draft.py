@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import errno
 import fcntl
-import logging
 import mmap
 import os
 import stat
@@ -180,6 +179,8 @@ def sweep(path: str) -> int:
         freed = sum(release_if_displaced(folder, file) for _, file in list(_held))
         freed += sum(folder.collect(file, descriptor) for file, descriptor in folder.files())
     if freed:
+        import logging  # which a worker's start does without
+
         logging.getLogger("hal.shm").info("Collected %d bytes of dead bundles in %s", freed, path)
     return freed
 

@@ -118,6 +118,7 @@ class Listener(Endpoint):
                     caller.use_pipes(*pipes)
                     caller.watch_with(self, caller)
                     return caller
+                os.close(os.dup(self.socket.fileno()))  # raises if it is we who lacked the room
             except (ClosedError, ProcessLookupError):
                 pass
             except BaseException:

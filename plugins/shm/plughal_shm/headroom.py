@@ -6,12 +6,11 @@ requests are checked first.
 
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 
 from hal.errors import OutOfMemoryError
 
-_PROC = Path("/proc")
-_CGROUPS = Path("/sys/fs/cgroup")
+_PROC = "/proc"
+_CGROUPS = "/sys/fs/cgroup"
 #: Reading the limits takes longer than a small request, so it is done once in so many bytes.
 _WORTH_CHECKING = 8 << 20
 _unchecked = 0
@@ -41,37 +40,39 @@ def check_headroom(subject: str, nbytes: int) -> None:
 
 
 def _limits(nbytes: int) -> Iterator[tuple[int, str, str]]:
-    machine = _table(_PROC / "meminfo")
+    machine = _table(f"{_PROC}/meminfo")
     if "MemAvailable:" in machine:
         free = (machine["MemAvailable:"] + machine.get("SwapFree:", 0)) * 1024
         yield free, "this machine", "Free some memory."
-    for line in _text(_PROC / "self/cgroup").splitlines():
+    for line in read_text(f"{_PROC}/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers:
             root, limit_file, usage_file, prefix = _CGROUPS, "max", "current", ""
         elif "memory" in controllers.split(","):
-            root, prefix = _CGROUPS / "memory", "total_"
+            root, prefix = f"{_CGROUPS}/memory", "total_"
             limit_file, usage_file = "limit_in_bytes", "usage_in_bytes"
         else:
             continue
-        own = Path(path.lstrip("/"))
-        for group in (root / part for part in (own, *own.parents)):
-            limit = _text(group / f"memory.{limit_file}").strip()
-            usage = _text(group / f"memory.{usage_file}").strip() if limit.isdigit() else ""
+        parts = [str(root), *filter(None, path.split("/"))]
+        for group in ("/".join(parts[:end]) for end in range(len(parts), 0, -1)):
+            limit = read_text(f"{group}/memory.{limit_file}").strip()
+            usage = read_text(f"{group}/memory.{usage_file}").strip() if limit.isdigit() else ""
             if usage.isdigit() and (free := int(limit) - int(usage)) < nbytes:
                 # The kernel drops cached files before it kills.
-                stat = _table(group / "memory.stat")
+                stat = _table(f"{group}/memory.stat")
                 free += sum(stat.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
                 yield free, f"the memory limit of {group}", _CGROUP_REMEDY
 
 
-def _table(path: Path) -> dict[str, int]:
-    rows = (line.split() for line in _text(path).splitlines())
+def _table(path: str) -> dict[str, int]:
+    rows = (line.split() for line in read_text(path).splitlines())
     return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
 
 
-def _text(path: Path) -> str:
+def read_text(path: str) -> str:
+    """Nothing, if it cannot be read."""
     try:
-        return path.read_text(errors="surrogateescape")
+        with open(path, errors="surrogateescape") as file:
+            return file.read()
     except OSError:
         return ""

@@ -2,7 +2,6 @@
 
 import mmap
 import os
-from pathlib import Path
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from plughal_shm.folder import (
     file_name,
     folder_path,
 )
+from plughal_shm.headroom import read_text
 
 _MOST_BYTES = 100
 
@@ -71,17 +71,12 @@ def _read(descriptor: int) -> tuple[str, int] | None:
 
 
 def _resident_bytes(pid: int) -> int:
-    try:
-        return int(Path(f"/proc/{pid}/statm").read_bytes().split()[1]) * mmap.PAGESIZE
-    except OSError:
-        return 0
+    pages = read_text(f"/proc/{pid}/statm").split()
+    return int(pages[1]) * mmap.PAGESIZE if pages else 0
 
 
 def _has_clients(address: str) -> bool | None:
     """Ask the kernel, since a server that is busy or stuck would not answer."""
-    try:
-        # It lists the listener's address again for each connection that has been made to it.
-        sockets = Path("/proc/net/unix").read_bytes().count(f" @{address}\n".encode())
-    except OSError:
-        return None
+    # It lists the listener's address again for each connection that has been made to it.
+    sockets = read_text("/proc/net/unix").count(f" @{address}\n")
     return sockets > 1 if sockets else None  # with none, it is in another network namespace
