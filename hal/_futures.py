@@ -1,19 +1,19 @@
 """The futures that calls and transfers return, and the thread that completes them.
 
-Completing a future takes its lock and runs the user's callbacks. Either may block for any time, so
-the threads on which other calls and transfers depend do neither.
+Completing a future may run the user's callbacks, which may block for any time. The threads on which
+other calls and transfers depend leave that to the completer's.
 """
 
 import _thread
 import logging
 import os
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
 
-from hal._threads import Latch, Race, start_thread
+from hal._threads import Latch, start_thread
 from hal.errors import ClosedError
 
 _THREAD_NAME = "hal-futures"
@@ -23,32 +23,37 @@ _BEGUN, _CANCELLED = object(), object()
 class _Guard(_thread.RLock):  # type: ignore[misc]  # it is not final
     """Stands in for a future's condition, whose lock Ctrl-C could leave held."""
 
-    def __init__(self) -> None:
-        self.done = Latch()
+    #: Made by the first thread that has to wait.
+    done: Latch | None = None
 
     def notify_all(self) -> None:
-        self.done.set()
+        if self.done is not None:
+            self.done.set()
 
     def wait(self, timeout: float | None) -> None:
         """`Pending` has waited already, without the lock."""
 
 
 class Pending(Future[Any]):
+    _state, _result, _exception = "PENDING", None, None
+    #: Tries, for a moment, to complete it on the thread that waits for it.
+    hurry: Callable[[], None] | None = None
+
     def __init__(self) -> None:
-        super().__init__()
-        self._guard = _Guard()
-        self._condition: Any = self._guard
-        self._fate = Race()
+        # Not `Future.__init__`, whose condition takes a fifth as long to make as a whole call.
+        self._condition: Any = _Guard()
+        self._waiters = []
+        self._done_callbacks: list[Any] = []
         self._pid = os.getpid()
 
     def begin(self) -> bool:
         """Rule out cancelling, and say whether that came in time. Never blocks."""
-        return self._fate.is_won_by(_BEGUN)
+        return self.__dict__.setdefault("_fate", _BEGUN) is _BEGUN
 
     def cancel(self) -> bool:
-        if self._fate.is_won_by(_CANCELLED):
+        if self.__dict__.setdefault("_fate", _CANCELLED) is _CANCELLED:
             super().cancel()
-            with self._guard:
+            with self._condition:
                 if self._state == "CANCELLED":  # and `concurrent.futures.wait` is yet to be told
                     self.set_running_or_notify_cancel()
         return self.cancelled()
@@ -59,10 +64,13 @@ class Pending(Future[Any]):
         return asyncio.wrap_future(self).__await__()
 
     def running(self) -> bool:
-        return self._fate.winner is _BEGUN and not self.done()
+        return self.__dict__.get("_fate") is _BEGUN and not self.done()
 
     def result(self, timeout: float | None = None) -> Any:
-        self._wait(timeout)
+        if self._state != "FINISHED":
+            self._wait(timeout)
+        if self._state == "FINISHED" and self._exception is None:
+            return self._result
         try:
             return super().result(0)
         finally:
@@ -72,13 +80,32 @@ class Pending(Future[Any]):
         self._wait(timeout)
         return super().exception(0)
 
+    def finish_if_unwatched(self, result: Any) -> bool:
+        """Set the result, unless that would take running anyone's code. Say whether it is set."""
+        if self._waiters:  # Ctrl-C in `concurrent.futures.wait` may have left the guard held
+            return False
+        with (guard := self._condition):
+            if self._waiters or self._done_callbacks:
+                return False
+            self._result, self._state = result, "FINISHED"
+        if guard.done is not None:
+            self.wake()
+        return True
+
+    def wake(self) -> None:
+        self._condition.notify_all()
+
     def _wait(self, timeout: float | None) -> None:
-        if not self.done():
+        if (hurry := self.hurry) is not None and timeout != 0:
+            hurry()
+        if self._state == "PENDING":
             if self._pid != os.getpid():
                 raise ClosedError(
                     "This future completes only in the process that submitted the work."
                 )
-            self._guard.done.wait(timeout)
+            latch = self._condition.__dict__.setdefault("done", Latch())
+            if not self.done():
+                latch.wait(timeout)
 
 
 class Completer:
@@ -87,6 +114,7 @@ class Completer:
     def __init__(self) -> None:
         self._queue: SimpleQueue[tuple[Pending, bool, Any] | None] = SimpleQueue()
         self._started = False
+        self._given = self._completed = 0
         self._drained = Latch()
 
     def start(self) -> None:
@@ -94,7 +122,12 @@ class Completer:
         self._started = True
 
     def complete(self, future: Pending, failed: bool, value: Any) -> None:
+        self._given += 1
         self._queue.put((future, failed, value))
+
+    def is_idle(self) -> bool:
+        """For the one thread that calls `complete`."""
+        return self._completed == self._given
 
     def stop(self) -> None:
         self._queue.put(None)
@@ -117,4 +150,5 @@ class Completer:
             (future.set_exception if failed else future.set_result)(value)
         except BaseException:  # a callback's SystemExit, say, which must not strand the others
             logging.getLogger("hal").exception("A callback of %r raised", future)
+        self._completed += 1
         return True

@@ -9,8 +9,7 @@ from hal.ipc.message import Message
 from hal.testing.comparing import assert_same
 from hal.tree import copying, outline, ties
 from hal.tree.flatten import Flat
-from hal.tree.layout import Layout, spec_of
-from hal.tree.packed import Plan
+from hal.tree.layout import Layout
 from support.trees import Point
 
 GRID = np.arange(12).reshape(3, 4)
@@ -29,13 +28,24 @@ def test_quick_addresses_are_numpys_and_are_in_use():
     assert ties._addresses is ties.quick_addresses
 
 
-@pytest.mark.parametrize("tree", [GRID, (GRID,), [GRID], GRID.T, ((GRID,),), (GRID, GRID)])
-def test_a_cached_plan_is_the_one_that_walking_gives(tree):
-    flat = Flat(tree, "tree")
-    walked = Plan.of(flat, map(spec_of, flat.arrays))
-    for message in (Message(tree, "tree"), Message(tree, "tree")):
-        assert message.plan.description == walked.description
-        assert_same(message.arrays, flat.arrays)
+LONE = [GRID, GRID.T, GRID[0], {"a": GRID, 1: GRID[1:]}, {"a": GRID, "b": GRID}, {"a": GRID[:1]}]
+
+
+@pytest.mark.parametrize("tree", [*LONE, *zip(LONE), ((GRID,),), (GRID, GRID), {"a": 1}, {}])
+def test_a_message_is_the_same_whether_its_tree_is_walked_or_not(tree, monkeypatch):
+    quick = Message(tree, "tree"), Message(tree, "tree")
+    monkeypatch.setattr("hal.ipc.message._ndarray", None)
+    monkeypatch.setattr("hal.ipc.message._ONLY_ARRAYS", None)
+    walked = Message(tree, "tree")
+    for message in quick:
+        assert (message.shaped.text, message.values) == (walked.shaped.text, walked.values)
+        assert_same(message.arrays, walked.arrays)
+
+
+def test_a_key_that_only_equals_a_plain_one_is_refused_though_that_was_sent_before():
+    Message({1: GRID}, "tree")
+    with pytest.raises(TypeError, match="has the key True"):
+        Message({True: GRID}, "tree")
 
 
 @pytest.mark.parametrize("tree", [GRID, [], (GRID,), {"a": GRID, 1: GRID.T}, Point(GRID, GRID.T)])
@@ -52,7 +62,7 @@ def test_a_wide_container_has_the_structure_that_a_loop_gives():
 
 
 def test_runs_are_the_arrays_that_one_by_one_gives():
-    shapes = [(3,), (3,), (3,), (), (), (2, 5), (2, 5), (0,), (0,), (3,), (32,), (32,)]
+    shapes = [shape for shape in [(3,), (), (2, 5), (0,), (32,)] for _ in range(6)] + [(3,), (3,)]
     layout = Layout.of([(np.dtype("i2"), shape) for shape in shapes])
     buffer = np.arange(layout.nbytes // 2, dtype="i2").view("u1")
     plain = [np.ndarray(shape, "i2", buffer, at) for shape, at in zip(shapes, layout.offsets())]

@@ -58,7 +58,8 @@ class Call:
         elif self.future is not None and self.future.begin():
             future, self.future = self.future, None  # a late reply must not complete it again
             failed = outcome[0] != RESULT
-            completer.complete(future, failed, failure_of(outcome) if failed else outcome[3])
+            if failed or not (completer.is_idle() and future.finish_if_unwatched(outcome[3])):
+                completer.complete(future, failed, failure_of(outcome) if failed else outcome[3])
 
     def __str__(self) -> str:
         return f"the call to {self.name.decode()!r}" if self.kind in (CALL, CALL_ON) else "a call"

@@ -29,7 +29,11 @@ _WINDOW = 8
 #: Beyond two calls, the most that their arguments may take.
 _WINDOW_BYTES = 64 << 20
 
+#: How long the supervisor stands back for threads that read their futures' replies.
+REST_SECONDS = 0.001
+
 Outcomes = list[tuple[Call, Received]]
+_size_of = operator.attrgetter("message.shaped.nbytes")
 _is_abandoned = operator.attrgetter("abandoned")
 
 
@@ -53,6 +57,8 @@ class Client:
         self._reading_thread = 0
         #: A reply to another call, which that thread read in place of its own.
         self._stray: Received | None = None
+        #: When a thread last waited for a future, and whether the supervisor is leaving it to read.
+        self._wanted_at, self._is_resting = -math.inf, False
         #: When the worker became free to start the oldest call in flight.
         self._since = 0.0
         #: Makes the error for new calls, once none are taken.
@@ -120,6 +126,8 @@ class Client:
         call = method_call(method, args, kwargs, handle, self._known)
         call.future = future = Pending()
         self._start(call)
+        if call.slot is not None and call.message.references is None:
+            future.hurry = functools.partial(self._fetch, call.number)
         return future
 
     def post(self, method: str, *args: Any) -> SimpleQueue[Received]:
@@ -159,19 +167,74 @@ class Client:
     def _admit(self, call: Call) -> None:
         if self.refusal is not None:
             raise self.refusal()
-        if not self._sent and not self._queued:
+        is_held = self._link is None or self._queued or not self._has_room()
+        if self._is_resting:
+            if is_held or call.future is None:
+                self._rouse()
+        elif not self._sent and not self._queued:
             self.wake.put(None)
-        if self._link is None or self._queued or not self._has_room():
+        if is_held:
             self._queued.append(call)
         else:
+            assert self._link is not None
             call.begin()
             self._send(self._link, call)
+
+    def _fetch(self, number: int) -> None:
+        """For a thread that waits for a future: read the reply itself, if that is next and quick.
+
+        Having two more threads hand it on takes twice as long as a small call does.
+        """
+        if self._lock._is_owned():  # by what this signal handler or finalizer has interrupted
+            return
+        call = reply = None
+        try:
+            with self._lock:
+                self._wanted_at, link, call = monotonic(), self._link, self._sent.get(number)
+                if not self._is_resting or call is None or (future := call.future) is None:
+                    return
+                if link is None or self._reader or self._stray or number != next(iter(self._sent)):
+                    self._rouse()
+                    return
+                self._reading_thread, self._reader = get_ident(), call
+            try:
+                reply = link.receive(REST_SECONDS)
+            except HalError as error:
+                self.fault = error.with_traceback(None)
+            with self._lock:
+                if reply and reply[:2] == (RESULT, number) and future.finish_if_unwatched(reply[3]):
+                    call.future = call.slot = reply = None
+                    del self._sent[number]
+                    self._since = monotonic()
+                self._reader, self._stray = None, reply
+                if call.future or self._queued or not self._is_resting:
+                    self._rouse()
+        except BaseException:
+            with self._lock:
+                if call is not None and self._reader is call:
+                    self._leave_to_supervisor(call, reply)
+                self._rouse()
+            raise
+
+    def _leave_to_supervisor(self, call: Call, reply: Received | None) -> None:
+        """After Ctrl-C in `_fetch`."""
+        assert self._link is not None
+        self._reader, self._stray = None, reply
+        if call.future is not None and call.future.done():
+            call.future.wake()
+            call.future = None
+        if reply is None:  # it may have been read and lost, which a ping settles
+            self._link.start_afresh()
+            self._queued.appendleft(ping())
+
+    def _rouse(self) -> None:
+        self._wanted_at, self._is_resting = -math.inf, False
+        self.wake.put(None)
 
     def _has_room(self) -> bool:
         if len(self._sent) < 2:
             return True
-        nbytes = sum([call.message.plan.nbytes for call in self._sent.values()])
-        return len(self._sent) < _WINDOW and nbytes < _WINDOW_BYTES
+        return len(self._sent) < _WINDOW and sum(map(_size_of, self._sent.values())) < _WINDOW_BYTES
 
     def _send(self, link: Link, call: Call) -> None:
         call.slot = slot = link.write(call.message)
@@ -203,6 +266,14 @@ class Client:
             call.take_back(is_returned=call.number != 0)
 
     # For the supervisor
+
+    def may_rest(self, is_all_delivered: bool) -> bool:
+        """Are futures being waited for so often that their threads had better read the replies?"""
+        with self._lock:
+            is_wanted = monotonic() - self._wanted_at < REST_SECONDS and self.refusal is None
+            has_work = self._queued or self._stray or self.fault
+            self._is_resting = is_wanted and is_all_delivered and not has_work
+            return self._is_resting
 
     def connect(self, link: Link) -> None:
         link.on_new_slot = link.ledger.on_news = functools.partial(self.wake.put, None)

@@ -1,6 +1,13 @@
-"""A tree on its way out, and the caches that make a repeated one cheap."""
+"""A tree on its way out, and the caches that make a repeated one cheap.
 
-from collections.abc import Container, Hashable
+A message is described as a bundle is, but with every size as 0. The real sizes follow as numbers,
+so a tree whose shapes change keeps its description, and neither side has text to write or parse.
+"""
+
+import struct
+from collections.abc import Container, Hashable, Iterable, Sequence
+from itertools import chain
+from operator import attrgetter, itemgetter
 from typing import Any, TypeVar
 
 import numpy as np
@@ -8,14 +15,17 @@ import numpy as np
 from hal.ipc.references import References, as_leaf
 from hal.tree.copying import copy_of
 from hal.tree.flatten import Flat
-from hal.tree.layout import Layout, spec_of
+from hal.tree.layout import Layout, Spec, spec_of
 from hal.tree.mappings import mapping_of, sendable
-from hal.tree.outline import encode_outline
+from hal.tree.nodes import KEY_TYPES
 from hal.tree.packed import Plan
+from hal.tree.ties import are_apart
 from hal.tree.values import encode_values
 
 _T = TypeVar("_T")
 _ndarray = np.ndarray
+_ONLY_ARRAYS = {_ndarray}
+_dtype_and_rank, _shape_of = attrgetter("dtype", "ndim"), itemgetter(1)
 
 
 class Cache(dict[Hashable, _T]):
@@ -34,11 +44,39 @@ class Cache(dict[Hashable, _T]):
         self[key] = value
 
 
-#: A tree whose shapes change gets a new plan, with the outline that it had.
-_plans: Cache[Plan] = Cache()
-_outlines: Cache[bytes] = Cache()
-#: Those of one array in a tuple, and bare.
-_LONE = [encode_outline(Flat(tree, ""), True) for tree in ((np.empty(0),), np.empty(0))]
+class Form:
+    """What trees with the same structure, dtypes and numbers of dimensions share."""
+
+    __slots__ = ("description", "latest", "outline_size", "pack")
+
+    def __init__(self, flat: Flat) -> None:
+        specs = [(array.dtype, (0,) * array.ndim) for array in flat.arrays]
+        plan = Plan(flat, specs, for_worker=True)
+        self.description, self.outline_size = plan.description, plan.sizes[1]
+        self.pack = struct.Struct(f"<{sum(array.ndim for array in flat.arrays)}Q").pack
+        self.latest = Shaped(self, specs)
+
+
+class Shaped:
+    """A form, with its sizes."""
+
+    __slots__ = ("layout", "nbytes", "sizes", "specs", "text")
+
+    def __init__(self, form: Form, specs: Sequence[Spec]) -> None:
+        sizes: Iterable[int]
+        if len(specs) == 1:
+            layout, sizes = Layout(((specs[0], 1),)), specs[0][1]
+        else:
+            layout, sizes = Layout.of(specs), chain.from_iterable(map(_shape_of, specs))
+        self.specs, self.layout = specs, layout
+        #: What follows the arrays; and the sizes of those, of the outline and of the description.
+        self.text = text = form.description + form.pack(*sizes)
+        self.sizes = layout.nbytes, form.outline_size, len(form.description)
+        #: Where the values start.
+        self.nbytes = layout.nbytes + len(text)
+
+
+_forms: Cache[Form] = Cache()
 
 
 def _is_sendable(array: Any) -> bool:
@@ -48,42 +86,51 @@ def _is_sendable(array: Any) -> bool:
 class Message:
     """A tree that is ready to be written. It refers to the tree's arrays until then."""
 
-    __slots__ = ("arrays", "plan", "references", "values")
+    __slots__ = ("arrays", "references", "shaped", "values")
 
     def __init__(self, tree: Any, label: str, known: Container[int] = ()) -> None:
         self.references: References | None = None
-        # Most calls take one array and return one. Walking those would add a tenth to their time.
+        self.values = b""
+        # Most calls take one array or one dict of them, and return one. Those need no walk.
         lone = tree[0] if type(tree) is tuple and len(tree) == 1 else tree
+        key: Hashable
         if type(lone) is _ndarray and not (
             sendable and lone.base is not None and _is_sendable(lone)
         ):
-            key = (lone.dtype, lone.shape, lone is tree)
-            if (plan := _plans.get(key)) is None:
-                try:
-                    plan = Plan(_LONE[lone is tree], Layout(((key[:2], 1),)))
-                except TypeError:
-                    Flat(tree, label).check_dtypes()  # to name the leaf
-                    raise
-                _plans.add(key, plan, 0)
-            self.arrays, self.plan, self.values = [lone], plan, b""
+            arrays, specs = [lone], [(dtype := lone.dtype, shape := lone.shape)]
+            key, flat = (dtype, len(shape), lone is tree), None
+        elif type(lone) is dict and _are_plain(lone, arrays := list(lone.values())):
+            specs = list(map(spec_of, arrays))
+            key, flat = (lone is tree, *lone, *map(_dtype_and_rank, arrays)), None
         else:
-            self._walk(tree, label, known)
+            arrays = (flat := self._walk(tree, label, known)).arrays
+            specs = list(map(spec_of, arrays))
+            key = (flat.node, flat.ties, flat.torch, *map(_dtype_and_rank, arrays))
+        if (form := _forms.get(key)) is None:
+            form = Form(flat or Flat(tree, label))
+            _forms.add(key, form, len(form.description) + 64 * len(arrays))
+        if (shaped := form.latest).specs != specs:
+            form.latest = shaped = Shaped(form, specs)
+        self.arrays, self.shaped = arrays, shaped
 
-    def _walk(self, tree: Any, label: str, known: Container[int]) -> None:
+    def _walk(self, tree: Any, label: str, known: Container[int]) -> Flat:
         flat = Flat(tree, label, as_leaf)
-        self.arrays = arrays = flat.arrays
-        if flat.has_tensors or (sendable and arrays):
+        if flat.has_tensors or (sendable and flat.arrays):
             self.references = References.taken_from(flat, known)
-        key = (flat.node, flat.ties, flat.torch, *map(spec_of, arrays))
-        plan = _plans.get(key)
-        if plan is None:
-            if (outline := _outlines.get(key[:3])) is None:
-                _outlines.add(key[:3], outline := encode_outline(flat, True), len(outline))
-            plan = Plan.of(flat, map(spec_of, arrays), outline)
-            _plans.add(key, plan, len(plan.description) + 16 * len(arrays))
-        self.plan = plan
-        self.values = encode_values(flat.values) if flat.values else b""
+        if flat.values:
+            self.values = encode_values(flat.values)
+        return flat
 
     def detach(self) -> None:
         """Copy the arrays, so that the sender may change them before this is written."""
         self.arrays = list(map(copy_of, self.arrays))
+
+
+def _are_plain(keys: dict[Any, Any], leaves: list[Any]) -> bool:
+    """Are they all arrays to be copied, with plain keys and no ties?"""
+    return (
+        set(map(type, leaves)) == _ONLY_ARRAYS
+        and KEY_TYPES.issuperset(map(type, keys))
+        and are_apart(leaves)
+        and not (sendable and any(map(_is_sendable, leaves)))
+    )

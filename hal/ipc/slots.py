@@ -4,6 +4,7 @@ A slot holds a header and one packed tree. It keeps its description and its arra
 message to the next, so a repeated call only copies bytes.
 """
 
+import struct
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -11,18 +12,18 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hal.errors import CorruptDataError
-from hal.ipc.message import Cache, Message
+from hal.ipc.message import Cache, Message, Shaped
 from hal.ipc.slot_pool import PoolShare
 from hal.plugin import Bytes, Export, HookSpecs, Memory
 from hal.tree.arrays import Array
 from hal.tree.copying import PARALLEL_BYTES, copy_array, copy_of
-from hal.tree.layout import arrays_of
+from hal.tree.layout import Layout, arrays_of
 from hal.tree.mappings import Mapping
-from hal.tree.outline import Outline, decode_outline
-from hal.tree.packed import MALFORMED, Description, Plan
+from hal.tree.packed import MALFORMED, Description
 
-#: 64-bit words: the last message that the reader has taken up, then the plan's three sizes.
+#: 64-bit words: the last message that the reader has taken up, then `Shaped.sizes`.
 _HEADER_BYTES = 64
+_unpack_sizes = struct.Struct("8x3Q").unpack_from
 _SMALLEST_SLOT = 64 << 10
 #: A message goes only into a slot of up to this many times its size, which a lease would pin.
 _MOST_OVERSIZE = 4
@@ -59,11 +60,21 @@ class OutSlot(_Slot):
         self.bit = 1 << index
         #: Set until the peer has been sent it.
         self.export: Export | None = export
-        self.plan: Plan | None = None
+        self.shaped: Shaped | None = None
         #: The last message sent in it.
         self.sequence = 0
         #: What that message carries besides its tree, until it has been sent.
         self.parcel: Any = None
+
+    def describe(self, shaped: Shaped) -> None:
+        # An equal one is made afresh whenever another link's shapes come in between.
+        if self.shaped is None or self.shaped.text != shaped.text:
+            self.shaped = None
+            self.stamp += 1
+            self.header[1], self.header[2], self.header[3] = shaped.sizes
+            self.bytes[shaped.layout.nbytes : shaped.nbytes] = shaped.text
+            self.views = shaped.layout.views(self.body)
+        self.shaped = shaped
 
     def taken(self, sequence: int) -> bool:
         """Had the reader taken up that message? A live one may do so at any moment."""
@@ -81,8 +92,8 @@ class Outbox:
 
     def write(self, message: Message, values: bytes, seen: int, leased: int) -> OutSlot:
         """Copy a message into a slot that the peer is done with, going by its last report."""
-        plan = message.plan
-        needed = _HEADER_BYTES + plan.nbytes + len(values)
+        shaped = message.shaped
+        needed = _HEADER_BYTES + shaped.nbytes + len(values)
         if needed < _SMALLEST_SLOT:
             needed = _SMALLEST_SLOT
         if seen >= self._next_trim:
@@ -97,13 +108,8 @@ class Outbox:
                 break
         else:
             slot = self._grow(needed, self._free(seen, leased))
-        if slot.plan is not plan:
-            slot.plan = None
-            slot.stamp += 1
-            slot.header[1], slot.header[2], slot.header[3] = plan.sizes
-            slot.bytes[plan.layout.nbytes : plan.nbytes] = plan.description
-            slot.views = plan.layout.views(slot.body)
-            slot.plan = plan
+        if slot.shaped is not shaped:
+            slot.describe(shaped)
         arrays = message.arrays
         if needed >= PARALLEL_BYTES:
             for view, array in zip(slot.views, arrays):
@@ -114,7 +120,7 @@ class Outbox:
             for view, array in zip(slot.views, arrays):
                 view[...] = array
         if values:
-            slot.bytes[plan.nbytes : plan.nbytes + len(values)] = values
+            slot.bytes[shaped.nbytes : shaped.nbytes + len(values)] = values
         return slot
 
     def nbytes(self) -> int:
@@ -164,8 +170,24 @@ class Outbox:
             self._hooks.hal_free(memory)
 
 
+class _InForm(Description):
+    """A description whose sizes come with each message."""
+
+    __slots__ = ("parts", "sizes")
+
+    def __init__(self, subject: str, outline: bytes, layout: bytes, allow_pickle: bool) -> None:
+        super().__init__(subject, outline, layout, allow_pickle, is_call=True)
+        #: Each array's dtype, and its part of the sizes.
+        self.parts: list[tuple[np.dtype[Any], slice]] = []
+        count = 0
+        for dtype, shape in self.layout.spread([run[0] for run in self.layout.runs]):
+            self.parts.append((dtype, slice(count, count := count + len(shape))))
+        self.sizes = struct.Struct(f"<{count}Q")
+
+
 class _InSlot(_Slot):
     description: Description
+    layout: Layout
     values_at: int
     blocks: list[tuple[Array, bool]]
     #: The offset of each array that is large enough to lease, if any is.
@@ -187,8 +209,7 @@ class Inbox:
         self._subject = subject
         self._slots: dict[int, _InSlot] = {}
         self._leases: dict[int, tuple[weakref.ref[Bytes], int]] = {}
-        self._descriptions: Cache[Description] = Cache()
-        self._outlines: Cache[tuple[Outline, int, int]] = Cache()
+        self._forms: Cache[_InForm] = Cache()
 
     def leased(self) -> int:
         """A mask of the peer's slots over which this process still has arrays."""
@@ -264,41 +285,38 @@ class Inbox:
 
     def _describe(self, slot: _InSlot) -> None:
         slot.stamp = 0
-        arrays_size, outline_size, layout_size = slot.header[1:4]
-        end = arrays_size + outline_size + layout_size
-        if end > len(slot.bytes):
+        arrays_size, outline_size, text_size = _unpack_sizes(slot.header)
+        text = slot.bytes[arrays_size : (end := arrays_size + text_size)].tobytes()
+        if (form := self._forms.get(key := (text, outline_size))) is None:
+            sections = text[:outline_size], text[outline_size:]
+            form = _InForm(self._subject, *sections, self._allow_pickle)
+            self._forms.add(key, form, len(text) + 64 * len(form.parts))
+        slot.description, slot.values_at = form, end + form.sizes.size
+        if slot.values_at > len(slot.bytes):
             raise CorruptDataError(f"{self._subject} is larger than its slot.")
-        text = slot.bytes[arrays_size:end].tobytes()
-        key = (text, arrays_size, outline_size)
-        description = self._descriptions.get(key)
-        if description is None:
-            outline, places = text[:outline_size], text[outline_size:]
-            description = Description(self._subject, arrays_size, outline, places, self._decode)
-            self._descriptions.add(key, description, len(text))
-        slot.description, slot.values_at = description, end
-        slot.blocks = description.blocks(slot.body)
-        layout = description.layout
+        sizes = form.sizes.unpack_from(slot.bytes, end)
+        if len(form.parts) == 1:
+            layout = Layout((((form.parts[0][0], sizes), 1),))
+        else:
+            layout = Layout.of([(dtype, sizes[part]) for dtype, part in form.parts])
+        slot.layout = layout
+        if layout.nbytes != arrays_size:
+            raise CorruptDataError(f"{self._subject} has shapes that its arrays do not fill.")
+        slot.blocks, slot.leasable = form.blocks(layout, slot.body), None
         # A run that is copied in one piece is also freed in one, so only small ones are.
-        if layout.nbytes >= LEASE_BYTES:
+        if arrays_size >= LEASE_BYTES:
             slot.views = arrays_of(slot.blocks)
             slot.blocks = [(view, False) for view in slot.views]
-        slot.leasable = None
-        if layout.nbytes >= LEASE_BYTES and max(layout.sizes()) >= LEASE_BYTES:
-            spans = zip(layout.offsets(), layout.sizes())
-            slot.leasable = [at if size >= LEASE_BYTES else None for at, size in spans]
-
-    def _decode(self, text: bytes) -> tuple[Outline, int, int]:
-        if (decoded := self._outlines.get(text)) is None:
-            decoded = decode_outline(text, self._allow_pickle, is_call=True)
-            self._outlines.add(text, decoded, len(text))
-        return decoded
+            if max(lengths := layout.sizes()) >= LEASE_BYTES:
+                spans = zip(layout.offsets(), lengths)
+                slot.leasable = [at if size >= LEASE_BYTES else None for at, size in spans]
 
     def _lease(self, index: int, slot: _InSlot) -> list[Array]:
         assert slot.leasable is not None
         held = [size for lease, size in self._leases.values() if lease() is not None]
         if len(held) >= MOST_LEASES or (held and sum(held) + slot.size > LEASE_BUDGET_BYTES):
             return list(map(copy_of, slot.views))
-        lease = self._hooks.hal_lease(slot.memory, _HEADER_BYTES + slot.description.layout.nbytes)
+        lease = self._hooks.hal_lease(slot.memory, _HEADER_BYTES + slot.layout.nbytes)
         self._leases[index] = weakref.ref(slot.mapping.lend(lease)), slot.size
         # The small ones are copied, so that keeping one of them does not keep the slot.
         return [

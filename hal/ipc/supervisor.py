@@ -1,5 +1,6 @@
 """The thread behind a worker or a connection: it reads replies, and sees to timeouts and deaths."""
 
+import contextlib
 import functools
 import os
 import threading
@@ -11,7 +12,7 @@ from hal._futures import Completer
 from hal._threads import Latch, Race, start_thread
 from hal.errors import ClosedError, HalError
 from hal.ipc.calls import Call
-from hal.ipc.client import Client, Outcomes
+from hal.ipc.client import REST_SECONDS, Client, Outcomes
 from hal.ipc.link import PING, Link, failed
 
 #: How often a busy supervisor looks whether it has been told to stop. An idle one sleeps.
@@ -146,6 +147,10 @@ class Supervisor:
         """Do the next thing, or wait for it. Return False when there never will be one."""
         client = self.client
         closing = self._closing  # read first: no call is taken after it is set
+        if client.may_rest(self._completer.is_idle()):
+            with contextlib.suppress(Empty):
+                client.wake.get(timeout=REST_SECONDS)
+            return True
         busy, awaited = client.survey()
         if closing and not awaited:
             return False

@@ -12,10 +12,10 @@ import numpy as np
 from hal.plugin import Bytes
 from hal.tree.arrays import Array
 from hal.tree.flatten import Flat
-from hal.tree.layout import Layout, decode_spec, spec_text
+from hal.tree.layout import Layout, decode_spec, encode_spec
 from hal.tree.nodes import ARRAY, VALUE, Node
 from hal.tree.packed import MALFORMED
-from hal.tree.text import from_json
+from hal.tree.text import from_json, to_json
 
 #: With fewer array leaves, reading them all is as quick.
 _FEWEST_LEAVES = 1024
@@ -37,7 +37,7 @@ def encode_index(flat: Flat, layout: Layout) -> bytes:
     except ValueError:
         return b""
     numbers = {spec: n for n, spec in enumerate(dict.fromkeys(run[0] for run in layout.runs))}
-    texts = [*paths, *(spec_text(spec).encode() for spec in numbers)]
+    texts = [*paths, *(to_json(encode_spec(spec)) for spec in numbers)]
     hashes = np.fromiter(map(crc32, texts), "<u4", len(texts))
     bounds = np.cumsum([0, *map(len, texts)])
     if bounds[-1] > 4 * _MOST_TEXT_BYTES:

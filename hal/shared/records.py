@@ -193,7 +193,7 @@ class BundleWriter:
         if _depth(node) > MAX_DEPTH - 2:  # the list of records, and this one's tuple
             raise ValueError(f"A record may nest {MAX_DEPTH - 2} deep, and this one nests deeper.")
         flat.settle_tensors()
-        plan = Plan.of(flat, map(spec_of, flat.arrays))
+        plan = Plan(flat, map(spec_of, flat.arrays), for_worker=False)
         values = encode_values([kind, *flat.values])
         used = self._used.plus(flat.items + _FRAME_ITEMS, len(plan.description), len(values))
         self._hooks.hal_extend(self._draft, self._end + plan.layout.nbytes)

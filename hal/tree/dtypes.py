@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from hal.tree.text import to_json
-
 _TYPE_STRING = re.compile(r"[<>|][biufcSUV][0-9]{1,10}|[<>][mM]8(\[[0-9]{0,10}[A-Za-z]{1,2}\])?")
 _EXTENSION = "ml_dtypes."
 
@@ -48,18 +46,6 @@ def encode_dtype(dtype: np.dtype[Any]) -> Any:
         f"has dtype {dtype!r}, which is neither NumPy's nor a native one of ml_dtypes. "
         "View it as one that is."
     )
-
-
-def dtype_text(dtype: np.dtype[Any]) -> str:
-    # Structured ones can be equal and yet differ, in whether they are aligned.
-    return (_cached_text if dtype.names is None else _text)(dtype)
-
-
-def _text(dtype: np.dtype[Any]) -> str:
-    return to_json(encode_dtype(dtype)).decode()
-
-
-_cached_text = functools.lru_cache(maxsize=256)(_text)
 
 
 def decode_dtype(code: Any) -> np.dtype[Any]:

@@ -1,7 +1,6 @@
 """Where arrays lie when packed: end to end, in C order, each on a 64-byte boundary."""
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby
 from math import prod
 from operator import attrgetter
 from typing import Any, TypeAlias
@@ -9,11 +8,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hal.tree.arrays import Array, Shape
-from hal.tree.dtypes import decode_dtype, dtype_text
-from hal.tree.text import from_json
+from hal.tree.dtypes import decode_dtype, encode_dtype
+from hal.tree.text import from_json, to_json
 
 ALIGNMENT = 64
 _MAX_DIMENSIONS = 64
+_LONG_RUN = 5
 
 Spec: TypeAlias = tuple[np.dtype[Any], Shape]
 spec_of = attrgetter("dtype", "shape")
@@ -31,19 +31,26 @@ class Layout:
 
     def __init__(self, runs: Iterable[tuple[Spec, int]]) -> None:
         #: Each one's spec, length and offset, and the size of one array, bare and padded.
-        self.runs: list[tuple[Spec, int, int, int, int]] = []
+        placed: list[tuple[Spec, int, int, int, int]] = []
         start = total = 0
         for spec, count in runs:
             size = spec[0].itemsize * prod(spec[1])
             step = size + -size % ALIGNMENT
-            self.runs.append((spec, count, start, size, step))
+            placed.append((spec, count, start, size, step))
             start += step * count
             total += count
-        self.nbytes, self.count = start, total
+        self.runs, self.nbytes, self.count = placed, start, total
 
     @classmethod
     def of(cls, specs: Iterable[Spec]) -> "Layout":
-        return cls([(spec, len(list(run))) for spec, run in groupby(specs)])
+        runs: list[Any] = []
+        run: Any = [None]
+        for spec in specs:
+            if spec == run[0]:
+                run[1] += 1
+            else:
+                runs.append(run := [spec, 1])
+        return cls(runs)
 
     def spread(self, column: Sequence[Any]) -> list[Any]:
         """Given something for each run, return it for each array."""
@@ -73,33 +80,26 @@ class Layout:
         """
         blocks = []
         for (dtype, shape), count, start, _, step in self.runs:
-            first = _ndarray(shape, dtype, buffer, start)
-            if count == 1:
-                blocks.append((first, False))
-            elif step and 0 < len(shape) < _MAX_DIMENSIONS:
+            blocks.append((first := _ndarray(shape, dtype, buffer, start), False))
+            if count >= _LONG_RUN and step and 0 < len(shape) < _MAX_DIMENSIONS:
                 strides = (step, *first.strides)
-                blocks.append((_ndarray((count, *shape), dtype, buffer, start, strides), True))
-            else:
-                for index in range(count):
+                blocks[-1] = _ndarray((count, *shape), dtype, buffer, start, strides), True
+            elif count > 1:
+                for index in range(1, count):
                     blocks.append((_ndarray(shape, dtype, buffer, start + index * step), False))
         return blocks
 
     def views(self, buffer: Array) -> list[Array]:
         """Return the arrays, over a buffer of at least `nbytes` that each keeps alive."""
+        if self.count == 1:  # as in most calls
+            dtype, shape = self.runs[0][0]
+            return [_ndarray(shape, dtype, buffer)]
         return arrays_of(self.blocks(buffer))
 
     def encode(self) -> bytes:
-        """JSON, written by hand, since a call whose shapes change has no time for the encoder."""
-        if len(self.runs) == 1:
-            spec, count, _, _, _ = self.runs[0]
-            return f"[[{spec_text(spec)}],[0],[{count}]]".encode()
         numbers: dict[Spec, int] = {}
-        picks, counts = [], []
-        for spec, count, _, _, _ in self.runs:
-            picks.append(numbers.setdefault(spec, len(numbers)))
-            counts.append(count)
-        runs = f"{picks},{counts}".replace(" ", "")
-        return f"[[{','.join(map(spec_text, numbers))}],{runs}]".encode()
+        picks = [numbers.setdefault(run[0], len(numbers)) for run in self.runs]
+        return to_json((list(map(encode_spec, numbers)), picks, [run[1] for run in self.runs]))
 
     @classmethod
     def decode(cls, data: bytes) -> "Layout":
@@ -115,8 +115,8 @@ class Layout:
         return cls(runs)
 
 
-def spec_text(spec: Spec) -> str:
-    return f"[{dtype_text(spec[0])},[{','.join(map(str, spec[1]))}]]"
+def encode_spec(spec: Spec) -> Any:
+    return encode_dtype(spec[0]), spec[1]
 
 
 def decode_spec(document: Any) -> Spec:

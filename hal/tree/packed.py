@@ -4,15 +4,15 @@ Four sections lie end to end: the arrays, the outline, the layout and the values
 """
 
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from hal.errors import CorruptDataError
 from hal.tree.arrays import Array
 from hal.tree.flatten import Flat
 from hal.tree.layout import Layout, Spec
-from hal.tree.nodes import MAX_METADATA_BYTES, check_metadata
-from hal.tree.outline import Outline, encode_outline
+from hal.tree.nodes import check_metadata
+from hal.tree.outline import decode_outline, encode_outline
 from hal.tree.values import decode_values
 
 #: What parsing malformed input can raise.
@@ -30,26 +30,20 @@ MALFORMED = (
 class Plan:
     """The writer's side: all that trees with the same structure, dtypes and shapes share."""
 
-    __slots__ = ("description", "layout", "nbytes", "sizes")
+    __slots__ = ("description", "layout", "sizes")
 
-    def __init__(self, outline: bytes, layout: Layout) -> None:
-        """Raises TypeError for a dtype that cannot be stored."""
-        self.layout = layout
-        self.description = description = outline + layout.encode()
-        if (size := len(description)) > MAX_METADATA_BYTES:
-            check_metadata("The keys, dtypes and shapes", size)
-        #: Of the arrays, the outline and the layout.
-        self.sizes = layout.nbytes, len(outline), size - len(outline)
-        #: Where the values start.
-        self.nbytes = layout.nbytes + size
-
-    @classmethod
-    def of(cls, flat: Flat, specs: Iterable[Spec], outline: bytes | None = None) -> "Plan":
+    def __init__(self, flat: Flat, specs: Iterable[Spec], for_worker: bool) -> None:
+        self.layout = Layout.of(specs)
         try:
-            return cls(outline or encode_outline(flat, for_worker=False), Layout.of(specs))
+            layout = self.layout.encode()
         except TypeError:
             flat.check_dtypes()  # to name the leaf
             raise
+        outline = encode_outline(flat, for_worker)
+        self.description = outline + layout
+        check_metadata("The keys, dtypes and shapes", len(self.description))
+        #: Of the arrays, the outline and the layout.
+        self.sizes = (self.layout.nbytes, len(outline), len(layout))
 
 
 class Description:
@@ -60,26 +54,25 @@ class Description:
     def __init__(
         self,
         subject: str,
-        arrays_size: int,
         outline: bytes,
         layout: bytes,
-        decode: Callable[[bytes], tuple[Outline, int, int]],
+        allow_pickle: bool,
+        is_call: bool = False,
     ) -> None:
-        """`decode` is `decode_outline`, with the reader's options."""
         self._subject = subject
         try:
-            self.layout = found = Layout.decode(layout)
-            if found.nbytes != arrays_size:
-                raise ValueError(f"its arrays need {found.nbytes} bytes, not {arrays_size}")
-            self.outline, array_count, self.value_count = decode(outline)
-            if array_count != found.count:
-                raise ValueError(f"it has {found.count} arrays, not {array_count}")
+            self.layout = Layout.decode(layout)
+            self.outline, array_count, self.value_count = decode_outline(
+                outline, allow_pickle, is_call
+            )
+            if array_count != self.layout.count:
+                raise ValueError(f"it has {self.layout.count} arrays, not {array_count}")
         except MALFORMED as error:
             raise self.damaged(error) from error
 
-    def blocks(self, buffer: Array) -> list[tuple[Array, bool]]:
+    def blocks(self, layout: Layout, buffer: Array) -> list[tuple[Array, bool]]:
         try:
-            return self.layout.blocks(buffer)
+            return layout.blocks(buffer)
         except (OverflowError, ValueError) as error:  # an empty array with an absurd dimension
             raise self.damaged(error) from error
 

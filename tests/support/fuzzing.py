@@ -87,18 +87,18 @@ def _places(parent):
 def send_forged(link, kind, number, name, tree, chance):
     """Send a message with one of its parts damaged."""
     message = Message(tree, "tree")
-    parts = ["outline", "layout", "values", "header", "signal"]
+    parts = ["outline", "layout", "shapes", "values", "header", "signal"]
     if message.references is not None:
         message.references.hand_over(is_loan=False)
         parts += ["references"] * 8
-    part, plan = chance.choice(parts), copy.copy(message.plan)
-    split = plan.sizes[1]
-    sections = {"outline": plan.description[:split], "layout": plan.description[split:]}
+    part, shaped = chance.choice(parts), copy.copy(message.shaped)
+    (arrays_size, middle, end), text = shaped.sizes, shaped.text
+    sections = {"outline": text[:middle], "layout": text[middle:end], "shapes": text[end:]}
     if part in sections:
-        sections[part] = damage_json(sections[part], chance)
-    plan.description = b"".join(sections.values())
-    plan.sizes = plan.sizes[0], *map(len, sections.values())
-    plan.nbytes, message.plan = sum(plan.sizes), plan
+        sections[part] = (damage_bytes if part == "shapes" else damage_json)(sections[part], chance)
+    shaped.text = b"".join(sections.values())
+    shaped.sizes = arrays_size, len(sections["outline"]), len(shaped.text) - len(sections["shapes"])
+    shaped.nbytes, message.shaped = arrays_size + len(shaped.text), shaped
     if part == "values":
         message.values = damage_bytes(message.values, chance)
     with pytest.MonkeyPatch.context() as patch:
