@@ -82,6 +82,8 @@ def vulkan_transfers(rounds: int) -> None:
                 expect_faster(times, 3 if way == "both" else 1.5, "wgpu")
                 if way != "both":
                     expect_within(times, 1.15, "raw")
+                elif staged:
+                    expect_within(times, 2, "raw")
 
 
 def counter(name: str, run: Callable[[], Any], read: Callable[[], Any], step: int) -> Contender:

@@ -99,7 +99,7 @@ def test_a_damaged_index_gives_the_right_array_all_the_same(shm_folder):
     text = data.rindex(b"embed")
     for at in [
         *range(start, start + 12),
-        *range(rows, rows + 32),
+        *range(rows, rows + 28),
         *range(text, text + 5),
         *range(data.rindex(b'["<f4"'), len(data)),
     ]:

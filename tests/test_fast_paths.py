@@ -9,7 +9,7 @@ from hal.ipc.message import Message
 from hal.testing.comparing import assert_same
 from hal.tree import copying, outline, ties
 from hal.tree.flatten import Flat
-from hal.tree.layout import Layout
+from hal.tree.layout import Layout, views_of
 from support.trees import Point
 
 GRID = np.arange(12).reshape(3, 4)
@@ -69,6 +69,8 @@ def test_runs_are_the_arrays_that_one_by_one_gives():
     views = layout.views(buffer)
     assert_same(views, plain)
     assert all(view.flags.c_contiguous for view in views)
+    few = [(np.dtype("i2"), shape) for shape in shapes[::8]]
+    assert_same(views_of(few, buffer), Layout.of(few).views(buffer))
 
 
 @pytest.mark.parametrize("shape", [(9_000_001,), (1, 3, 3_000_001), (3001, 3003)])
@@ -120,3 +122,11 @@ def test_put_lays_small_leaves_out_the_same_in_one_go_and_leaf_by_leaf(lazy):
     fast, plain = device.put(tree), device.put(tree, keep_order=True)
     assert [(t._offset, t.spec) for t in fast] == [(t._offset, t.spec) for t in plain]
     assert_same(device.get(fast), device.get(plain))
+
+
+@pytest.mark.parametrize("count", range(1, 8))
+def test_a_call_whose_shapes_change_gives_its_arrays_however_they_are_read(shared_worker, count):
+    for rows in (3, 1, 0, 3, 3, 20_000, 2):
+        arrays = [np.full((rows, 1 + n % 2), n, "i2f8"[n // 6 * 2 :][:2]) for n in range(count)]
+        for tree in (arrays, dict(enumerate(arrays)), arrays[0]):
+            assert_same(shared_worker.call("echo", tree), tree)

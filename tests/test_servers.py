@@ -277,7 +277,7 @@ def test_the_server_itself_refuses_private_methods_and_pickles(server, monkeypat
         for name in ("_private", "__reduce__", "__init__"):
             with pytest.raises(AttributeError, match="only public methods"):
                 client.call(name)
-        monkeypatch.setattr(calls, "CALL", link.START)
+        monkeypatch.setattr(calls.Call, "kind", link.START)
         with pytest.raises(hal.CorruptDataError, match="unknown kind"):
             client.call("echo", np.frombuffer(pickle.dumps((print, (), {})), "u1"))
 

@@ -12,7 +12,7 @@ from hal.errors import CorruptDataError
 from hal.ipc.exceptions import rebuild_exception
 from hal.ipc.link import CALL, CALL_ON, ERROR, FAILED, MAX_NAME_BYTES, PING, RESULT, Received
 from hal.ipc.message import Message
-from hal.ipc.slots import OutSlot
+from hal.ipc.outbox import OutSlot
 from hal.tree.packed import MALFORMED
 
 
@@ -28,11 +28,23 @@ class Call:
     abandoned = False
     #: For a named server's client, when the call is overdue.
     deadline = math.inf
+    kind = CALL
 
-    def __init__(self, kind: int, name: bytes, message: Message) -> None:
-        self.kind = kind
-        self.name = name
-        self.message = message
+    def __init__(
+        self,
+        method: str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        handle: object,
+        known: Container[int],
+    ) -> None:
+        if not isinstance(method, str):
+            raise TypeError(f"The first argument must be the method's name, not {method!r}.")
+        if handle is not None:
+            self.kind, args = CALL_ON, (handle, *args)
+        self.name = _encode_name(method)
+        tree = dict([*enumerate(args), *kwargs.items()]) if kwargs else args
+        self.message = Message(tree, "arguments", known)
 
     def started(self) -> bool:
         """Only to be asked once the worker is dead."""
@@ -65,26 +77,9 @@ class Call:
         return f"the call to {self.name.decode()!r}" if self.kind in (CALL, CALL_ON) else "a call"
 
 
-def method_call(
-    method: str,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    handle: object,
-    known: Container[int],
-) -> Call:
-    if not isinstance(method, str):
-        raise TypeError(f"The first argument must be the method's name, not {method!r}.")
-    if handle is not None:
-        args = handle, *args
-    tree = dict([*enumerate(args), *kwargs.items()]) if kwargs else args
-    return Call(
-        CALL if handle is None else CALL_ON, _encode_name(method), Message(tree, "arguments", known)
-    )
-
-
 def ping() -> Call:
-    call = Call(PING, b"", Message((), "ping"))
-    call.abandoned = True
+    call = Call("ping", (), {}, None, ())
+    call.kind, call.name, call.abandoned = PING, b"", True
     return call
 
 

@@ -20,7 +20,7 @@ from typing import Any
 
 from hal._futures import Pending
 from hal.errors import ClosedError, HalError
-from hal.ipc.calls import Call, failure_of, method_call, ping
+from hal.ipc.calls import Call, failure_of, ping
 from hal.ipc.link import PING, RESULT, Link, Received, failed
 from hal.ipc.remote import RemoteObject
 
@@ -71,8 +71,8 @@ class Client:
     def call(
         self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], handle: object = None
     ) -> Any:
-        call = method_call(method, args, kwargs, handle, self._known)
-        if self.is_reentered():
+        call = Call(method, args, kwargs, handle, self._known)
+        if (self._reader is not None or self._lock._is_owned()) and self.is_reentered():
             raise _reentered()
         try:
             if (references := call.message.references) is not None or self._is_shared:
@@ -123,7 +123,7 @@ class Client:
     def submit(
         self, method: str, args: tuple[Any, ...], kwargs: dict[str, Any], handle: object = None
     ) -> Pending:
-        call = method_call(method, args, kwargs, handle, self._known)
+        call = Call(method, args, kwargs, handle, self._known)
         call.future = future = Pending()
         self._start(call)
         if call.slot is not None and call.message.references is None:
@@ -132,7 +132,7 @@ class Client:
 
     def post(self, method: str, *args: Any) -> SimpleQueue[Received]:
         """Like `submit`, with a mailbox, for which a wait is safe from Ctrl-C."""
-        call = method_call(method, args, {}, None, self._known)
+        call = Call(method, args, {}, None, self._known)
         call.mailbox = mailbox = SimpleQueue[Received]()
         self._start(call)
         return mailbox
@@ -238,12 +238,12 @@ class Client:
 
     def _send(self, link: Link, call: Call) -> None:
         call.slot = slot = link.write(call.message)
-        call.number = slot.sequence
+        call.number = number = slot.sequence
         if not self._sent:
             self._since = monotonic()
-        self._sent[call.number] = call
+        self._sent[number] = call
         try:
-            link.send(call.kind, call.number, call.name, call.message, slot)
+            link.send(call.kind, number, call.name, call.message, slot)
         except ClosedError:
             pass  # whoever reads the link will find the same
 

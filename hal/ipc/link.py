@@ -6,17 +6,18 @@ changes. So one that is lost, to Ctrl-C at the wrong moment, is made good by the
 
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from hal.errors import ClosedError, CorruptDataError, HalError
 from hal.ipc import notices
+from hal.ipc.inbox import Inbox, Resolve
 from hal.ipc.ledger import Ledger
 from hal.ipc.message import Message
+from hal.ipc.outbox import Outbox, OutSlot
 from hal.ipc.resolver import Resolver
 from hal.ipc.slot_pool import PoolShare
-from hal.ipc.slots import Inbox, Outbox, OutSlot
-from hal.plugin import Export, HookSpecs
+from hal.plugin import Descriptor, Export, HookSpecs
 
 #: Requests, then replies. CALL_ON is a call of its first argument's method. FAILED is a message
 #: that could not be written or read. It has no slot, and an exception stands in for its tree.
@@ -33,7 +34,7 @@ _SIGNAL = struct.Struct("<4B8Q")
 #: The flags: does the message have references, and is the first descriptor its slot's? The other
 #: bits are the protocol's version, since a server and its client may be of different releases.
 _REFERENCES, _SLOT_DESCRIPTOR, _VERSION = 1, 2, 1 << 2
-_SIGNAL_BYTES = _SIGNAL.size
+_SIGNAL_BYTES, _pack, _unpack = _SIGNAL.size, _SIGNAL.pack, _SIGNAL.unpack_from
 
 #: Kind, call number, method name, tree.
 Received: TypeAlias = tuple[int, int, bytes, Any]
@@ -119,18 +120,20 @@ class Link:
 
     def send(self, kind: int, number: int, name: bytes, message: Message, slot: OutSlot) -> None:
         """Announce what `write` has just written. Raises ClosedError if the peer has gone."""
-        flags, token, values_size, parcel = _VERSION, b"", len(message.values), slot.parcel
+        flags, token, size, parcel = _VERSION, b"", len(message.values), slot.parcel
         descriptors: Any = ()
-        if parcel is not None:
-            flags, descriptors, slot.parcel = flags | _REFERENCES, parcel.descriptors, None
-            values_size += len(parcel.text)
-        if slot.export is not None:
-            token, descriptor = slot.export
-            if descriptor is not None:
-                flags, descriptors = flags | _SLOT_DESCRIPTOR, [descriptor, *descriptors]
+        if is_laden := parcel is not None or slot.export is not None:
+            if parcel is not None:
+                flags, descriptors, slot.parcel = flags | _REFERENCES, parcel.descriptors, None
+                size += len(parcel.text)
+            if slot.export is not None:
+                token, descriptor = slot.export
+                name = token + name
+                if descriptor is not None:
+                    flags, descriptors = flags | _SLOT_DESCRIPTOR, [descriptor, *descriptors]
         # Read first: what it covers has by then been entered among the leases, or the epochs.
         seen = self._seen
-        signal = _SIGNAL.pack(
+        signal = _pack(
             flags,
             kind,
             slot.index,
@@ -138,18 +141,19 @@ class Link:
             self._epoch,
             number,
             slot.stamp,
-            values_size,
+            size,
             slot.sequence,
             seen,
-            self._inbox.leased(),
+            self._inbox.leased() if self._inbox.leases else 0,
             self._outbox.live,
         )
-        self._hooks.hal_send(self._channel, signal + token + name, descriptors)
-        if parcel is not None:
-            self.ledger.note_sent(parcel, slot.sequence)
-        if slot.export is not None:
-            slot.export = None
-            self.on_new_slot()
+        self._hooks.hal_send(self._channel, signal + name, descriptors)
+        if is_laden:
+            if parcel is not None:
+                self.ledger.note_sent(parcel, slot.sequence)
+            if slot.export is not None:
+                slot.export = None
+                self.on_new_slot()
 
     def send_failure(self, number: int, text: str) -> None:
         """Reply with a few words, when not even an error can be written to a slot."""
@@ -170,13 +174,23 @@ class Link:
             return None
         signal, descriptors = received
         try:
-            fields = _SIGNAL.unpack_from(signal)
+            (
+                flags,
+                kind,
+                index,
+                token_size,
+                epoch,
+                number,
+                stamp,
+                size,
+                sequence,
+                seen,
+                leased,
+                live,
+            ) = _unpack(signal)
         except struct.error:
             raise CorruptDataError(f"A signal from {self._peer} is cut short.") from None
-        flags, kind, index, token_size, epoch, number, stamp, size, sequence, seen, leased, live = (
-            fields
-        )
-        if flags & ~(_REFERENCES | _SLOT_DESCRIPTOR) != _VERSION:
+        if flags != _VERSION and flags & ~(_REFERENCES | _SLOT_DESCRIPTOR) != _VERSION:
             raise CorruptDataError(
                 f"{self._peer.capitalize()} speaks another version of plughal's protocol. "
                 "Use the same release on both sides."
@@ -190,26 +204,35 @@ class Link:
                 return self.receive(timeout)
             return self._receive_bare(kind, number, stamp, name)
         try:
-            if self.ledger.leaving:
-                self.ledger.acknowledge(seen)
-            if live != self._peer_live:
-                self._inbox.keep_only(live)
-                self._peer_live = live
-            if token_size or flags & _SLOT_DESCRIPTOR:
-                token, descriptor = signal[_SIGNAL_BYTES : _SIGNAL_BYTES + token_size], None
-                if flags & _SLOT_DESCRIPTOR and descriptors:
-                    descriptor, *descriptors = descriptors
-                self._inbox.adopt(index, Export(token, descriptor))
-                self.on_new_slot()
             resolve = None
-            if flags & _REFERENCES:
-                resolve = functools.partial(self.resolver.resolve, descriptors)
+            if flags != _VERSION or token_size or live != self._peer_live or self.ledger.leaving:
+                token = signal[_SIGNAL_BYTES : _SIGNAL_BYTES + token_size]
+                resolve = self._catch_up(flags, index, live, token, descriptors)
             tree = self._inbox.read(index, stamp, sequence, size, resolve)
         except Exception as error:
             self.start_afresh()
             kind, tree = FAILED, error
         self._seen = sequence
         return kind, number, name, tree
+
+    def _catch_up(
+        self, flags: int, index: int, live: int, token: bytes, descriptors: Sequence[Descriptor]
+    ) -> Resolve | None:
+        """Act on all that a signal says besides its tree."""
+        if self.ledger.leaving:
+            self.ledger.acknowledge(self._report[1])
+        if live != self._peer_live:
+            self._inbox.keep_only(live)
+            self._peer_live = live
+        if token or flags & _SLOT_DESCRIPTOR:
+            descriptor = None
+            if flags & _SLOT_DESCRIPTOR and descriptors:
+                descriptor, *descriptors = descriptors
+            self._inbox.adopt(index, Export(token, descriptor))
+            self.on_new_slot()
+        return (
+            functools.partial(self.resolver.resolve, descriptors) if flags & _REFERENCES else None
+        )
 
     def _receive_bare(self, kind: int, number: int, detail: int, words: bytes) -> Received:
         if kind == GOODBYE:

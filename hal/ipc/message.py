@@ -5,17 +5,17 @@ so a tree whose shapes change keeps its description, and neither side has text t
 """
 
 import struct
-from collections.abc import Container, Hashable, Iterable, Sequence
-from itertools import chain
-from operator import attrgetter, itemgetter
+from collections.abc import Container, Hashable
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import numpy as np
 
 from hal.ipc.references import References, as_leaf
+from hal.tree.arrays import Array
 from hal.tree.copying import copy_of
 from hal.tree.flatten import Flat
-from hal.tree.layout import Layout, Spec, spec_of
+from hal.tree.layout import ALIGNMENT, Spec, spec_of
 from hal.tree.mappings import mapping_of, sendable
 from hal.tree.nodes import KEY_TYPES
 from hal.tree.packed import Plan
@@ -25,7 +25,7 @@ from hal.tree.values import encode_values
 _T = TypeVar("_T")
 _ndarray = np.ndarray
 _ONLY_ARRAYS = {_ndarray}
-_dtype_and_rank, _shape_of = attrgetter("dtype", "ndim"), itemgetter(1)
+_dtype_and_rank = attrgetter("dtype", "ndim")
 
 
 class Cache(dict[Hashable, _T]):
@@ -54,26 +54,25 @@ class Form:
         plan = Plan(flat, specs, for_worker=True)
         self.description, self.outline_size = plan.description, plan.sizes[1]
         self.pack = struct.Struct(f"<{sum(array.ndim for array in flat.arrays)}Q").pack
-        self.latest = Shaped(self, specs)
+        self.latest = Shaped(self, list(map(spec_of, flat.arrays)), flat.arrays)
 
 
 class Shaped:
     """A form, with its sizes."""
 
-    __slots__ = ("layout", "nbytes", "sizes", "specs", "text")
+    __slots__ = ("nbytes", "sizes", "specs", "text")
 
-    def __init__(self, form: Form, specs: Sequence[Spec]) -> None:
-        sizes: Iterable[int]
-        if len(specs) == 1:
-            layout, sizes = Layout(((specs[0], 1),)), specs[0][1]
-        else:
-            layout, sizes = Layout.of(specs), chain.from_iterable(map(_shape_of, specs))
-        self.specs, self.layout = specs, layout
+    def __init__(self, form: Form, specs: list[Spec], arrays: list[Array]) -> None:
+        sizes: list[int] = []
+        self.specs, arrays_size = specs, 0
+        for array in arrays:
+            arrays_size += array.nbytes + ALIGNMENT - 1 & -ALIGNMENT
+            sizes += array.shape
         #: What follows the arrays; and the sizes of those, of the outline and of the description.
         self.text = text = form.description + form.pack(*sizes)
-        self.sizes = layout.nbytes, form.outline_size, len(form.description)
+        self.sizes = arrays_size, form.outline_size, len(form.description)
         #: Where the values start.
-        self.nbytes = layout.nbytes + len(text)
+        self.nbytes = arrays_size + len(text)
 
 
 _forms: Cache[Form] = Cache()
@@ -110,7 +109,7 @@ class Message:
             form = Form(flat or Flat(tree, label))
             _forms.add(key, form, len(form.description) + 64 * len(arrays))
         if (shaped := form.latest).specs != specs:
-            form.latest = shaped = Shaped(form, specs)
+            form.latest = shaped = Shaped(form, specs, arrays)
         self.arrays, self.shaped = arrays, shaped
 
     def _walk(self, tree: Any, label: str, known: Container[int]) -> Flat:

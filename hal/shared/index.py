@@ -4,7 +4,7 @@ It is only a short cut. For whatever it lacks or gets wrong, the outline has the
 """
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from zlib import crc32
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from hal.plugin import Bytes
 from hal.tree.arrays import Array
 from hal.tree.flatten import Flat
-from hal.tree.layout import Layout, decode_spec, encode_spec
+from hal.tree.layout import Layout, Spec, decode_spec, encode_spec
 from hal.tree.nodes import ARRAY, VALUE, Node
 from hal.tree.packed import MALFORMED
 from hal.tree.text import from_json, to_json
@@ -23,34 +23,38 @@ _MOST_TEXT_BYTES = 1 << 28
 #: Between the steps of a path, and before one that is a number.
 _SLASH, _NUMBER = "\0", "\1"
 _COUNT = struct.Struct("<Q")
-_ROW = np.dtype(
-    [("offset", "<u8"), ("path", "<u4", 2), ("spec", "<u4", 2), ("check", "<u4"), ("zero", "<u4")]
-)
+_FIELDS = "path", "path_size", "spec", "spec_size", "check"
+_ROW = np.dtype([("offset", "<u8"), *((name, "<u4") for name in _FIELDS)])
 
 
 def encode_index(flat: Flat, layout: Layout) -> bytes:
     """Empty if the tree is small, or has keys that a path cannot spell."""
     if (layout.count if flat.ties is None else len(flat.ties)) < _FEWEST_LEAVES:
         return b""
+    numbers: dict[Spec, int] = {}
+    runs = [(numbers.setdefault(run[0], len(numbers)), run[1], run[4]) for run in layout.runs]
     try:
-        paths = list(map(str.encode, _Paths(flat.node).found))
+        texts = _Paths(flat.node).found
+        count = len(texts)
+        texts += (to_json(encode_spec(spec)).decode() for spec in numbers)
+        text = "".join(texts).encode()
     except ValueError:
         return b""
-    numbers = {spec: n for n, spec in enumerate(dict.fromkeys(run[0] for run in layout.runs))}
-    texts = [*paths, *(to_json(encode_spec(spec)) for spec in numbers)]
-    hashes = np.fromiter(map(crc32, texts), "<u4", len(texts))
-    bounds = np.cumsum([0, *map(len, texts)])
-    if bounds[-1] > 4 * _MOST_TEXT_BYTES:
+    if len(text) > 4 * _MOST_TEXT_BYTES:
         return b""
-    ranges, count = np.stack([bounds[:-1], bounds[1:]], axis=1), len(paths)
+    hashes = np.fromiter(map(crc32, map(str.encode, texts)), "<u4", len(texts))
+    measured: Iterable[Sized] = texts if text.isascii() else map(str.encode, texts)
+    lengths = np.fromiter(map(len, measured), "<u4", len(texts))
+    starts = np.cumsum(lengths) - lengths
+    picks, counts, steps = np.array(runs).T
     which = slice(None) if flat.ties is None else list(flat.ties)
-    picks, counts = zip(*[(numbers[run[0]], run[1]) for run in layout.runs])
-    specs = count + np.repeat(picks, counts)[which]
+    specs, sizes = count + picks.repeat(counts)[which], steps.repeat(counts)
+    offsets = (np.cumsum(sizes) - sizes)[which]
     rows = np.zeros(count, _ROW)
-    rows["offset"] = offsets = np.array(layout.offsets(), "<u8")[which]
-    rows["path"], rows["spec"] = ranges[:count], ranges[specs]
-    rows["check"] = hashes[specs] ^ offsets ^ offsets >> 32
-    return b"".join([_COUNT.pack(count), hashes[:count].tobytes(), rows.tobytes(), *texts])
+    rows["offset"], rows["check"] = offsets, hashes[specs] ^ offsets ^ offsets >> 32
+    rows["path"], rows["path_size"] = starts[:count], lengths[:count]
+    rows["spec"], rows["spec_size"] = starts[specs], lengths[specs]
+    return b"".join([_COUNT.pack(count), hashes[:count].data, rows.data, text])
 
 
 def look_up(index: Bytes, arrays: Bytes, path: Sequence[str | int]) -> Array | None:
@@ -60,10 +64,10 @@ def look_up(index: Bytes, arrays: Bytes, path: Sequence[str | int]) -> Array | N
         hashes = np.frombuffer(index, "<u4", count, _COUNT.size)
         rows = np.frombuffer(index, _ROW, count, _COUNT.size + hashes.nbytes)
         text = index[_COUNT.size + hashes.nbytes + rows.nbytes :].data
-        for offset, own, spec, check, _ in rows[hashes == crc32(wanted)].tolist():
-            code = text[spec[0] : spec[1]].tobytes()
+        for offset, at, size, spec, spec_size, check in rows[hashes == crc32(wanted)].tolist():
+            code = text[spec : spec + spec_size].tobytes()
             is_sound = check == (crc32(code) ^ offset ^ offset >> 32) & 0xFFFFFFFF
-            if is_sound and text[own[0] : own[1]] == wanted:
+            if is_sound and text[at : at + size] == wanted:
                 layout = Layout([(decode_spec(from_json(code)), 1)])
                 if offset + layout.nbytes <= len(arrays):
                     return layout.views(arrays[offset:])[0]

@@ -1,6 +1,7 @@
 """Where arrays lie when packed: end to end, in C order, each on a 64-byte boundary."""
 
 from collections.abc import Iterable, Sequence
+from itertools import groupby
 from math import prod
 from operator import attrgetter
 from typing import Any, TypeAlias
@@ -13,7 +14,8 @@ from hal.tree.text import from_json, to_json
 
 ALIGNMENT = 64
 _MAX_DIMENSIONS = 64
-_LONG_RUN = 5
+#: From this many equal arrays, making their views together is the quicker way.
+LONG_RUN = 5
 
 Spec: TypeAlias = tuple[np.dtype[Any], Shape]
 spec_of = attrgetter("dtype", "shape")
@@ -43,14 +45,7 @@ class Layout:
 
     @classmethod
     def of(cls, specs: Iterable[Spec]) -> "Layout":
-        runs: list[Any] = []
-        run: Any = [None]
-        for spec in specs:
-            if spec == run[0]:
-                run[1] += 1
-            else:
-                runs.append(run := [spec, 1])
-        return cls(runs)
+        return cls([(spec, len(list(run))) for spec, run in groupby(specs)])
 
     def spread(self, column: Sequence[Any]) -> list[Any]:
         """Given something for each run, return it for each array."""
@@ -81,7 +76,7 @@ class Layout:
         blocks = []
         for (dtype, shape), count, start, _, step in self.runs:
             blocks.append((first := _ndarray(shape, dtype, buffer, start), False))
-            if count >= _LONG_RUN and step and 0 < len(shape) < _MAX_DIMENSIONS:
+            if count >= LONG_RUN and step and 0 < len(shape) < _MAX_DIMENSIONS:
                 strides = (step, *first.strides)
                 blocks[-1] = _ndarray((count, *shape), dtype, buffer, start, strides), True
             elif count > 1:
@@ -91,9 +86,6 @@ class Layout:
 
     def views(self, buffer: Array) -> list[Array]:
         """Return the arrays, over a buffer of at least `nbytes` that each keeps alive."""
-        if self.count == 1:  # as in most calls
-            dtype, shape = self.runs[0][0]
-            return [_ndarray(shape, dtype, buffer)]
         return arrays_of(self.blocks(buffer))
 
     def encode(self) -> bytes:
@@ -113,6 +105,17 @@ class Layout:
                 raise ValueError("a run is out of range")
             runs.append((specs[pick], count))
         return cls(runs)
+
+
+def views_of(specs: Sequence[Spec], buffer: Array) -> list[Array]:
+    """The fast twin of `Layout.of(specs).views(buffer)`, for the few arrays of most calls."""
+    if len(specs) >= LONG_RUN:
+        return Layout.of(specs).views(buffer)
+    views, start = [], 0
+    for dtype, shape in specs:
+        views.append(view := _ndarray(shape, dtype, buffer, start))
+        start += view.nbytes + ALIGNMENT - 1 & -ALIGNMENT
+    return views
 
 
 def encode_spec(spec: Spec) -> Any:

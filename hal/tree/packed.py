@@ -70,9 +70,9 @@ class Description:
         except MALFORMED as error:
             raise self.damaged(error) from error
 
-    def blocks(self, layout: Layout, buffer: Array) -> list[tuple[Array, bool]]:
+    def blocks(self, buffer: Array) -> list[tuple[Array, bool]]:
         try:
-            return layout.blocks(buffer)
+            return self.layout.blocks(buffer)
         except (OverflowError, ValueError) as error:  # an empty array with an absurd dimension
             raise self.damaged(error) from error
 
