@@ -82,8 +82,6 @@ class Pending(Future[Any]):
 
     def finish_if_unwatched(self, result: Any) -> bool:
         """Set the result, unless that would take running anyone's code. Say whether it is set."""
-        if self._waiters:  # Ctrl-C in `concurrent.futures.wait` may have left the guard held
-            return False
         with (guard := self._condition):
             if self._waiters or self._done_callbacks:
                 return False
@@ -96,7 +94,7 @@ class Pending(Future[Any]):
         self._condition.notify_all()
 
     def _wait(self, timeout: float | None) -> None:
-        if (hurry := self.hurry) is not None and timeout != 0:
+        if (hurry := self.hurry) is not None and timeout != 0 and self._state == "PENDING":
             hurry()
         if self._state == "PENDING":
             if self._pid != os.getpid():
@@ -124,6 +122,16 @@ class Completer:
     def complete(self, future: Pending, failed: bool, value: Any) -> None:
         self._given += 1
         self._queue.put((future, failed, value))
+
+    def succeed_at_once(self, future: Pending, value: Any) -> bool:
+        """On this thread, if that cannot block and keeps the order. Not for the main thread."""
+        # Ctrl-C in `concurrent.futures.wait` may have left the guard held.
+        if not (self.is_idle() and future._condition.acquire(blocking=False)):
+            return False
+        try:
+            return future.finish_if_unwatched(value)
+        finally:
+            future._condition.release()
 
     def is_idle(self) -> bool:
         """For the one thread that calls `complete`."""

@@ -9,7 +9,7 @@ from hal._checks import did_you_mean
 from hal.errors import ConfigError
 
 _KEYS = ("backend", "isolated")
-_SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
+SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
 _CHOICE = re.compile(r"([a-z0-9_.-]+)(?:\s*:\s*([0-9]{1,9}))?")
@@ -43,9 +43,9 @@ def isolation_choice(argument: bool | None) -> bool:
             raise TypeError(f"isolated must be True, False or None, not {argument!r}.")
         return argument
     if text := os.environ.get("HAL_ISOLATED", "").strip():
-        if text.lower() not in _SWITCHES:
+        if text.lower() not in SWITCHES:
             raise ConfigError(f"HAL_ISOLATED must be 1 or 0, not {text!r}.")
-        return _SWITCHES[text.lower()]
+        return SWITCHES[text.lower()]
     settings, origin = _nearest_settings(only_about=b"isol")
     if not isinstance(value := settings.get("isolated", False), bool):
         raise ConfigError(

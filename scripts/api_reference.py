@@ -16,7 +16,7 @@ _MODULES = hal, hal.plugin, hal.testing
 #: The other classes' constructors take the core's private objects.
 _MADE_BY_USERS = {
     *("BundleReader", "BundleWriter", "OnnxModel", "Server", "TensorSpec"),
-    *("Descriptor", "Memory"),
+    *("Descriptor", "Memory", "TokenFormat"),
 }
 
 

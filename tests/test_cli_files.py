@@ -222,6 +222,10 @@ class TestSave:
         printed("save", "grid", "grid.npz")
         assert_same([np.load("grid.npy"), loaded_npz("grid.npz")], [GRID, {"grid": GRID}])
 
+    def test_a_bare_array_is_not_said_to_be_flattened(self):
+        hal.publish("bare", np.arange(3))
+        assert invoke("save", "bare", "bare.npz").stderr == ""
+
     def test_a_nested_tree_is_flattened_aloud(self):
         pair = namedtuple("Pair", "w b")
         hal.publish("nested", {"layers": [pair(GRID, -GRID)], 7: GRID})

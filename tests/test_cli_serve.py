@@ -18,6 +18,7 @@ from test_cli import COMMAND, invoke, refusal
 from test_onnx import SUMS, WORDS, X, built
 
 MODULE = """
+import contextlib
 import os, pathlib, time
 
 class Greeter:
@@ -48,6 +49,10 @@ ready = Ready()
 
 def make():
     return ready
+
+@contextlib.contextmanager
+def lifespan():
+    yield ready
 
 def broken():
     raise KeyError("weights")
@@ -119,7 +124,7 @@ def test_the_class_and_the_server_get_their_options(servers):
     assert (server._target.words, server._threads, server._allow_pickle) == (["hi", "hi"], 3, True)
 
 
-@pytest.mark.parametrize("target", ["ready", "make"])
+@pytest.mark.parametrize("target", ["ready", "make", "lifespan"])
 def test_a_function_is_called_and_a_callable_object_is_not(target, servers):
     invoke("serve", f"shop.front:{target}", "--name", "n")
     assert [server._target for server in servers] == [sys.modules["shop.front"].ready]

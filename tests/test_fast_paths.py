@@ -42,6 +42,19 @@ def test_a_message_is_the_same_whether_its_tree_is_walked_or_not(tree, monkeypat
         assert_same(message.arrays, walked.arrays)
 
 
+def test_a_dict_that_changes_as_it_is_sent_does_not_spoil_later_ones(monkeypatch):
+    tree = {"first name": GRID}
+
+    def change_and_walk(*arguments):
+        tree["second name"] = tree.pop("first name")
+        return Flat(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr("hal.ipc.message.Flat", change_and_walk)
+        Message(tree, "tree")
+    assert b"first name" in Message({"first name": GRID}, "tree").shaped.text
+
+
 def test_a_key_that_only_equals_a_plain_one_is_refused_though_that_was_sent_before():
     Message({1: GRID}, "tree")
     with pytest.raises(TypeError, match="has the key True"):

@@ -207,3 +207,39 @@ def test_wrappers_that_are_equal_nest():
         opened("shm")
     opened("shm")
     assert outer == inner == Count(1)
+
+
+def test_a_child_forked_while_a_thread_first_uses_a_name_can_use_it():
+    code = """
+        import threading, warnings
+        warnings.simplefilter("ignore")
+
+        class Slow:
+            def find_spec(self, name, *_):
+                if name == "hal.shared.format":
+                    threading.Timer(0.2, started.release).start()
+                    inside.release()
+                    started.acquire()
+
+        started, inside = threading.Semaphore(0), threading.Semaphore(0)
+        hal.DeviceInfo
+        sys.meta_path.insert(0, Slow())
+        threading.Thread(target=lambda: hal.attach).start()
+        inside.acquire()
+        if os.fork() == 0:
+            signal.alarm(30)
+            os._exit(len(hal.bundles()))
+        print(os.wait()[1])
+    """
+    assert run_python(code) == "0\n"
+
+
+def test_the_errors_can_be_named_as_the_interpreter_ends():
+    code = """
+        class Last:
+            def __del__(self, hal=hal, write=os.write):
+                write(1, hal.ClosedError.__name__.encode())
+
+        last = Last()
+    """
+    assert run_python(code) == "ClosedError"

@@ -383,3 +383,14 @@ def test_a_bad_setting_is_an_error_at_import(tmp_path, monkeypatch):
     monkeypatch.setenv("HAL_TRACE", str(tmp_path / "missing/out.json"))
     with pytest.raises(AssertionError, match=r"ConfigError: HAL_TRACE is wrong.*No such file"):
         run_python("")
+
+
+def test_the_setting_is_not_taken_for_a_switch(tmp_path, monkeypatch):
+    (folder := tmp_path / "empty").mkdir()
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("HAL_TRACE", "0")
+    run_python("")
+    monkeypatch.setenv("HAL_TRACE", "1")
+    with pytest.raises(AssertionError, match="HAL_TRACE names a file"):
+        run_python("")
+    assert list(folder.iterdir()) == []

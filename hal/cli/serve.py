@@ -68,7 +68,8 @@ def serve(target: str, name: str, keywords: dict[str, Any], as_json: bool, **opt
         served = _load(target, keywords)
         if isinstance(served, contextlib.AbstractContextManager):
             with _users_code(f"Entering {target}"):
-                stack.enter_context(served)
+                entered = stack.enter_context(served)
+            served = served if entered is None else entered
         with Server(served, name, **options) as server, _stopped_by_signals(server):
             # Only now, so that whoever waits for this line may connect, or signal, at once.
             with contextlib.redirect_stdout(stdout):

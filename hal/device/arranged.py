@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hal.device import commands
+from hal.device import copies
 from hal.device.checks import as_source
 from hal.device.spec import Bounded, TensorSpec
 from hal.device.tensor import Claim, Tensor
@@ -111,7 +111,7 @@ class ArrangedTensor(Tensor):
         """Set each bounded size to 0."""
         if self._sizes is not None and (span := self._sizes._span()):
             sizes = [0 if isinstance(size, Bounded) else size for size in self._spec.shape]
-            commands.fill(self._claim.context, timeline, span, np.array(sizes, _SIZE).tobytes())
+            copies.fill(self._claim.context, timeline, span, np.array(sizes, _SIZE).tobytes())
 
     def _place(self) -> Hashable:
         return self._claim, self._offset, self._spec

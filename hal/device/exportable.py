@@ -5,12 +5,14 @@ import os
 import sys
 
 from hal._checks import descriptor_allowance
-from hal.device.commands import copy_arguments, issue
+from hal.device.commands import issue
 from hal.device.context import Block, Context, Span
+from hal.device.copies import copy_arguments
 from hal.device.tensor import Claim
 from hal.device.timeline import Marks
 from hal.errors import HalError
 from hal.plugin import Kind
+from hal.tree.layout import with_room
 from hal.tree.mappings import next_serial
 
 #: A smaller block is copied for each loan, in less time than the call takes.
@@ -76,7 +78,7 @@ def take_arena(context: Context, nbytes: int, kind: Kind) -> Block:
         if (arena := next(filter(fits, context.arenas), None)) is not None:
             context.arenas.remove(arena)
             return arena
-    return _new_block(context, nbytes + -nbytes % (1 << nbytes.bit_length() - 4), kind)
+    return _new_block(context, with_room(nbytes), kind)
 
 
 def keep_arena(context: Context, arena: Block) -> None:

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from hal.device.commands import Command, copy, submit
+from hal.device.commands import Command, submit
 from hal.device.context import Context, Span
+from hal.device.copies import copy
 from hal.device.kernel import Compiled, Kernel
 from hal.device.tensor import Tensor
 from hal.device.timeline import Timeline

@@ -1,7 +1,8 @@
 """Copying straight from one open device to another of the same backend."""
 
-from hal.device.commands import COMMAND_BYTES, copy_arguments, issue, order, pace, shares_of
+from hal.device.commands import COMMAND_BYTES, issue, order, pace, shares_of
 from hal.device.context import Context, Span
+from hal.device.copies import copy_arguments
 from hal.device.timeline import Timeline
 
 _Side = tuple[Context, Timeline, Span]

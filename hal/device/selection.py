@@ -3,6 +3,7 @@
 import logging
 import weakref
 from collections.abc import Iterator
+from typing import TypeGuard
 
 from hal.config import Choice
 from hal.device.device import Device
@@ -53,7 +54,7 @@ def device_for(name: str) -> Device:
     If there is none, one is opened, and stays open.
     """
     for reference in _opened.get(name, ()):
-        if (device := reference()) is not None and device._context.refusal is None:
+        if _is_usable(device := reference()):
             return device
     backend, _, index = name.rpartition(":")
     choice = Choice(backend, int(index), "a tensor from another process")
@@ -61,7 +62,7 @@ def device_for(name: str) -> Device:
     return device
 
 
-def _is_usable(device: Device | None) -> bool:
+def _is_usable(device: Device | None) -> TypeGuard[Device]:
     return device is not None and device._context.refusal is None
 
 

@@ -9,17 +9,9 @@ import numpy as np
 
 from hal.device import registered
 from hal.device.backlog import Entry, position
-from hal.device.commands import (
-    BRIEF_BYTES,
-    COMMAND_BYTES,
-    checkpoint,
-    copy,
-    issue,
-    pace,
-    staged,
-    wait_for_others,
-)
+from hal.device.commands import COMMAND_BYTES, checkpoint, issue, pace, wait_for_others
 from hal.device.context import Context, Span
+from hal.device.copies import BRIEF_BYTES, copy, staged
 from hal.device.timeline import Marks, Timeline, have_finished
 from hal.device.tray import TRAY_BYTES, Tray
 from hal.tree.arrays import Array

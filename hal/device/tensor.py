@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hal.device import commands, exporting, peers
+from hal.device import copies, exporting, peers
 from hal.device.checks import as_item, as_shape, as_source, check_out, device_dtype
 from hal.device.context import Block, Context, Span
 from hal.device.spec import TensorSpec
@@ -166,7 +166,7 @@ class Tensor(DeviceArray):
         if source is None or target is None:
             return
         if tensor._claim.context is context:
-            commands.copy(context, timeline, source, target)
+            copies.copy(context, timeline, source, target)
             return
         other, other_timeline = tensor._claim.context, tensor._claim.device._timeline_of(None)
         check_not_captured(timeline)
@@ -301,7 +301,7 @@ class Tensor(DeviceArray):
     def _fill(self, item: bytes, stream: "Stream | None") -> None:
         timeline = self._claim.device._timeline_of(stream)
         if (span := self._span()) is not None:
-            commands.fill(self._claim.context, timeline, span, item)
+            copies.fill(self._claim.context, timeline, span, item)
 
     def _place(self) -> Hashable:
         return self._claim, self._offset, self._dtype, self._shape

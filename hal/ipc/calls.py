@@ -24,6 +24,8 @@ class Call:
     #: mailbox, since Ctrl-C can leave a future locked for ever.
     future: Pending | None = None
     mailbox: SimpleQueue[Received] | None = None
+    #: A thread has begun to wait for its future.
+    is_awaited = False
     #: Nobody waits for the outcome.
     abandoned = False
     #: For a named server's client, when the call is overdue.
@@ -70,7 +72,7 @@ class Call:
         elif self.future is not None and self.future.begin():
             future, self.future = self.future, None  # a late reply must not complete it again
             failed = outcome[0] != RESULT
-            if failed or not (completer.is_idle() and future.finish_if_unwatched(outcome[3])):
+            if failed or not completer.succeed_at_once(future, outcome[3]):
                 completer.complete(future, failed, failure_of(outcome) if failed else outcome[3])
 
     def __str__(self) -> str:

@@ -127,7 +127,7 @@ class Client:
         call.future = future = Pending()
         self._start(call)
         if call.slot is not None and call.message.references is None:
-            future.hurry = functools.partial(self._fetch, call.number)
+            future.hurry = functools.partial(self._fetch, call.number, id(future))
         return future
 
     def post(self, method: str, *args: Any) -> SimpleQueue[Received]:
@@ -180,7 +180,7 @@ class Client:
             call.begin()
             self._send(self._link, call)
 
-    def _fetch(self, number: int) -> None:
+    def _fetch(self, number: int, future_id: int) -> None:
         """For a thread that waits for a future: read the reply itself, if that is next and quick.
 
         Having two more threads hand it on takes twice as long as a small call does.
@@ -191,9 +191,14 @@ class Client:
         try:
             with self._lock:
                 self._wanted_at, link, call = monotonic(), self._link, self._sent.get(number)
-                if not self._is_resting or call is None or (future := call.future) is None:
+                if call is None or (future := call.future) is None:
                     return
-                if link is None or self._reader or self._stray or number != next(iter(self._sent)):
+                call.is_awaited = True
+                if not self._is_resting:
+                    return
+                # A restarted worker's calls are numbered afresh, so the number may be another's.
+                is_next = id(future) == future_id and number == next(iter(self._sent))
+                if link is None or self._reader or self._stray or not is_next:
                     self._rouse()
                     return
                 self._reading_thread, self._reader = get_ident(), call
@@ -271,9 +276,13 @@ class Client:
         """Are futures being waited for so often that their threads had better read the replies?"""
         with self._lock:
             is_wanted = monotonic() - self._wanted_at < REST_SECONDS and self.refusal is None
-            has_work = self._queued or self._stray or self.fault
-            self._is_resting = is_wanted and is_all_delivered and not has_work
+            self._is_resting = is_wanted and is_all_delivered and not self._needs_supervisor()
             return self._is_resting
+
+    def _needs_supervisor(self) -> bool:
+        others = (call for call in self._sent.values() if call is not self._reader)
+        has_sleepers = any(call.future is None or call.is_awaited for call in others)
+        return has_sleepers or bool(self._queued or self._stray or self.fault)
 
     def connect(self, link: Link) -> None:
         link.on_new_slot = link.ledger.on_news = functools.partial(self.wake.put, None)

@@ -98,9 +98,11 @@ class Message:
         ):
             arrays, specs = [lone], [(dtype := lone.dtype, shape := lone.shape)]
             key, flat = (dtype, len(shape), lone is tree), None
-        elif type(lone) is dict and _are_plain(lone, arrays := list(lone.values())):
+        # A copy, or a thread that changes it could have its key cached with another description.
+        elif type(lone) is dict and _are_plain(own := lone.copy(), arrays := list(own.values())):
             specs = list(map(spec_of, arrays))
-            key, flat = (lone is tree, *lone, *map(_dtype_and_rank, arrays)), None
+            key, flat = (lone is tree, *own, *map(_dtype_and_rank, arrays)), None
+            tree = own if lone is tree else (own,)
         else:
             arrays = (flat := self._walk(tree, label, known)).arrays
             specs = list(map(spec_of, arrays))

@@ -8,7 +8,7 @@ from hal.ipc.slot_pool import PoolShare
 from hal.ipc.slots import HEADER_BYTES, MASK_BITS, SMALLEST_SLOT, Slot
 from hal.plugin import Export, HookSpecs, Memory
 from hal.tree.copying import PARALLEL_BYTES, copy_array
-from hal.tree.layout import views_of
+from hal.tree.layout import views_of, with_room
 
 #: A message goes only into a slot of up to this many times its size, which a lease would pin.
 _MOST_OVERSIZE = 4
@@ -111,8 +111,7 @@ class Outbox:
         self._drop(free)
         if len(self._slots) == MASK_BITS:
             raise CorruptDataError("The peer claims more slots than it can have in use.")
-        # Up to an eighth to spare, so that slowly growing messages seldom need a new slot.
-        size = needed + -needed % (1 << needed.bit_length() - 4)
+        size = with_room(needed)
         if self._share is not None and size > SMALLEST_SLOT:  # an error must always get through
             self._share.charge(size)
         index, memory = (~self.live & self.live + 1).bit_length() - 1, None

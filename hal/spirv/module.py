@@ -35,9 +35,7 @@ class Op(enum.IntEnum):
     TYPE_STRUCT = 30
     TYPE_POINTER = 32
     CONSTANT = 43
-    CONSTANT_COMPOSITE = 44
     SPEC_CONSTANT = 50
-    SPEC_CONSTANT_COMPOSITE = 51
     SPEC_CONSTANT_OP = 52
     FUNCTION = 54
     FUNCTION_PARAMETER = 55
@@ -59,8 +57,8 @@ _TYPES = range(19, 39)
 _TERMINATORS = range(249, 256)
 #: Instructions whose first operand is the id that they define.
 _UNTYPED = frozenset([Op.STRING, Op.EXT_INST_IMPORT, Op.LABEL, *_TYPES])
-#: Instructions that are a type, a result and then ids: access chains, conversions, arithmetic,
-#: comparisons, bit operations and phi.
+#: Instructions that are a type, a result and then ids: composites, access chains,
+#: conversions, arithmetic, comparisons, bit operations and phi.
 _ALL_IDS = frozenset(
     [Op.FUNCTION_CALL, 44, 51, 65, 66, 80, 83, *range(109, 123), *range(124, 206), 245]
 )

@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable
 
 from hal._waiting import poll
+from hal.config import SWITCHES
 from hal.errors import AlreadyExistsError, ConfigError
 from hal.plugin import Descriptor
 from hal.plugin.dispatch import wrap, wrap_each
@@ -76,6 +77,10 @@ def trace_program(path: str) -> None:
     if os.environ.get(_BEGUN) == path:
         _join(Appender.at(path))
         return
+    if path.lower() in SWITCHES:
+        if not SWITCHES[path.lower()]:
+            return
+        raise ConfigError(f"HAL_TRACE names a file, and {path!r} is none. Set it to out.json, say.")
     try:
         atexit.register(begin(path))
     except ValueError as error:

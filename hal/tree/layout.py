@@ -118,6 +118,11 @@ def views_of(specs: Sequence[Spec], buffer: Array) -> list[Array]:
     return views
 
 
+def with_room(nbytes: int) -> int:
+    """Up to an eighth more, so that what grows slowly seldom needs new memory."""
+    return nbytes + -nbytes % (1 << nbytes.bit_length() - 4)
+
+
 def encode_spec(spec: Spec) -> Any:
     return encode_dtype(spec[0]), spec[1]
 

@@ -66,7 +66,7 @@ def save_bundle(
     with _whole_or_absent(path, replace) as file:
         write(file, emit)
         nbytes = file.tell()
-    is_flattened = suffix != ".npy" and any(leaf.keys != (leaf.name,) for leaf in kept)
+    is_flattened = suffix != ".npy" and any(leaf.keys not in ((), (leaf.name,)) for leaf in kept)
     return Saved(len(arrays), nbytes, is_flattened, [leaf.path for leaf in others])
 
 

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
 from hal.device import registered
-from hal.device.commands import checkpoint, pace, staged, submit
+from hal.device.commands import checkpoint, pace, submit
 from hal.device.context import Block, Context, Span
+from hal.device.copies import staged
 from hal.device.staging import Access, download, read_in_place, upload
 from hal.device.tensor import Tensor
 from hal.device.timeline import Timeline

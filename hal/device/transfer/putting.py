@@ -7,7 +7,7 @@ import numpy as np
 
 from hal.device.borrowing import borrower
 from hal.device.checks import device_dtype
-from hal.device.commands import may_alias
+from hal.device.copies import may_alias
 from hal.device.spec import TensorSpec
 from hal.device.staging import check_not_captured, upload_with
 from hal.device.stream import Stream

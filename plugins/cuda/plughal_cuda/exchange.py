@@ -5,22 +5,20 @@ import fcntl
 import functools
 import mmap
 import os
-import struct
-import zlib
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from hal.errors import CorruptDataError, OutOfMemoryError
-from hal.plugin import Descriptor, Export
+from hal.plugin import Descriptor, Export, TokenFormat
 from plughal_cuda.errors import CallError
 from plughal_cuda.memory import Allocation, registered
 
 if TYPE_CHECKING:
     from plughal_cuda.api import Gpu
 
-#: A CRC-32 of the rest, then: what it names, its process, its size, and CUDA's handle.
-_CHECK, _FIELDS = struct.Struct("<I"), struct.Struct("<4s8sQ64s")
+#: What it names, its process, its size, and CUDA's handle.
+_TOKEN = TokenFormat("cuda", "<4s8sQ64s")
 _GPU_MEMORY, _HOST_MEMORY, EVENT = b"cuDM", b"cuHM", b"cuEV"
 #: A process id alone would not do: two containers may give out the same one.
 _SALT = os.urandom(4)
@@ -34,20 +32,17 @@ def _this_process() -> bytes:
 
 
 def token_for(tag: bytes, nbytes: int, handle: bytes) -> bytes:
-    fields = _FIELDS.pack(tag, _this_process(), nbytes, handle)
-    return _CHECK.pack(zlib.crc32(fields)) + fields
+    return _TOKEN.pack(tag, _this_process(), nbytes, handle)
 
 
 def parse(token: bytes, *tags: bytes) -> tuple[bytes, int, bytes]:
-    """Return its tag, size and handle. CUDA trusts a handle, so a damaged one must stop here."""
-    check, fields = token[: _CHECK.size], token[_CHECK.size :]
-    if len(fields) == _FIELDS.size and check == _CHECK.pack(zlib.crc32(fields)):
-        tag, process, nbytes, handle = _FIELDS.unpack(fields)
-        if process == _this_process() and tag != _HOST_MEMORY:
-            raise CorruptDataError("CUDA cannot import what this same process exported.")
-        if tag in tags:
-            return tag, nbytes, handle
-    raise CorruptDataError("The token that arrived is damaged, or is not the cuda backend's.")
+    """Return its tag, size and handle."""
+    tag, process, nbytes, handle = _TOKEN.unpack(token)
+    if process == _this_process() and tag != _HOST_MEMORY:
+        raise CorruptDataError("CUDA cannot import what this same process exported.")
+    if tag not in tags:
+        raise CorruptDataError("The token that arrived is damaged, or names another kind of thing.")
+    return tag, nbytes, handle
 
 
 def refused(error: CallError) -> CorruptDataError:
@@ -94,9 +89,12 @@ def import_export(gpu: "Gpu", export: Export) -> Allocation:
             raise refused(error) from None
         return Allocation(gpu, nbytes, address, functools.partial(gpu.close_import, address))
     try:
-        # Unsealed, it could be cut short under our mapping.
-        if export.descriptor and fcntl.fcntl(export.descriptor, _F_GET_SEALS) & _SEAL_SHRINK:
-            return _mapped(gpu, export.descriptor, nbytes)
+        # Unsealed, it could be cut short under our mapping. Unreserved, we would pay for its pages.
+        file = export.descriptor
+        if file and fcntl.fcntl(file, _F_GET_SEALS) & _SEAL_SHRINK:
+            if os.fstat(file.fileno()).st_blocks * 512 < nbytes:
+                raise ValueError("its pages are not reserved")
+            return _mapped(gpu, file, nbytes)
         reason: object = "it lacks a sealed descriptor"
     except (OSError, OverflowError, ValueError) as error:
         reason = error

@@ -3,18 +3,16 @@
 import mmap
 import os
 import stat
-import zlib
-from struct import Struct
 
 from hal.errors import CorruptDataError, DeviceLostError, HalError, OutOfMemoryError
-from hal.plugin import Bytes, Descriptor, Export
+from hal.plugin import Bytes, Descriptor, Export, TokenFormat
 from plughal_vulkan.api import check, ffi, struct, vk
 from plughal_vulkan.device import Device
 from plughal_vulkan.memory import COMPUTING, COPYING, OPAQUE_FD, Allocation, can_share
 from plughal_vulkan.memory_types import COHERENT, VISIBLE
 
 #: The device's identity, the size of the buffer, the memory type, and whether it is mapped.
-_TOKEN = Struct("<32sQI?")
+_TOKEN = TokenFormat("vulkan", "<32sQI?")
 #: A driver may read from a descriptor, and would wait for ever on one of these.
 _NEVER_MEMORY = stat.S_IFIFO, stat.S_IFSOCK, stat.S_IFDIR
 _HOST = vk.VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
@@ -38,20 +36,14 @@ def export(memory: Allocation) -> Export:
     os.set_inheritable(number[0], False)
     mapped = memory.view is not None
     token = _TOKEN.pack(device.adapter.identity, memory.nbytes, memory.type_number, mapped)
-    return Export(_checked(token), descriptor)
-
-
-def _checked(fields: bytes) -> bytes:
-    """With a checksum, since a driver trusts what it is told."""
-    return fields + zlib.crc32(fields).to_bytes(4, "little")
+    return Export(token, descriptor)
 
 
 def import_export(device: Device, export: Export) -> Allocation:
     adapter = device.adapter
-    fields = export.token[: _TOKEN.size]
-    if len(fields) < _TOKEN.size or export.token != _checked(fields) or export.descriptor is None:
-        raise CorruptDataError("What arrived is not Vulkan memory with its descriptor.")
-    identity, nbytes, number, mapped = _TOKEN.unpack(fields)
+    identity, nbytes, number, mapped = _TOKEN.unpack(export.token)
+    if export.descriptor is None:
+        raise CorruptDataError("Vulkan memory arrived without its descriptor.")
     if identity != adapter.identity or not can_share(device):
         raise CorruptDataError(
             f"The memory that arrived is from another GPU or driver than {adapter.name}. "

@@ -1,0 +1,131 @@
+"""A submitted call's future, whose reply the waiting thread may read itself."""
+
+import collections
+import concurrent.futures
+import os
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import hal
+from hal.plugin import hookimpl, wrap
+from support.interrupts import interrupted_runs
+from support.processes import wait_until
+
+
+class Readers:
+    """Counts the replies that each thread reads."""
+
+    def __init__(self):
+        self.counts = collections.Counter()
+
+    @hookimpl(wrapper=True)
+    def hal_recv(self):
+        if (received := (yield)) is not None:
+            self.counts[threading.current_thread().name] += 1
+        return received
+
+
+def stand_back(worker):
+    def is_resting():
+        worker.submit("sleep", 0.001).result()
+        time.sleep(0.002)
+        return worker._client._is_resting
+
+    wait_until(is_resting)
+
+
+@pytest.fixture
+def hurried(spawn, monkeypatch):
+    """A worker whose supervisor stands back, however slow the machine."""
+    monkeypatch.setattr("hal.ipc.client.REST_SECONDS", 2)
+
+    def start(**options):
+        worker = spawn(**options)
+        stand_back(worker)
+        return worker
+
+    return start
+
+
+def test_a_thread_that_keeps_calls_ahead_reads_their_replies_itself(hurried):
+    worker = hurried()
+    with wrap(readers := Readers()):
+        futures = collections.deque(worker.submit("full", 3, n) for n in range(4))
+        for number in range(200):
+            assert futures.popleft().result().tolist() == [number] * 3
+            futures.append(worker.submit("full", 3, number + 4))
+    assert readers.counts["MainThread"] > 100
+
+
+def test_errors_callbacks_and_other_orders_go_through_the_supervisor(hurried):
+    worker, threads = hurried(), []
+    with pytest.raises(ZeroDivisionError):
+        worker.submit("evaluate", "1 / 0").result()
+    watched = worker.submit("sleep", 0.05)
+    watched.add_done_callback(lambda _: threads.append(threading.current_thread().name))
+    assert watched.result() == 0.05
+    futures = [worker.submit("echo", number) for number in range(20)]
+    assert futures[-1].result() == 19
+    assert all(future.done() for future in futures)
+    assert worker.call("echo", 1) == 1
+    assert threads == ["hal-futures"]
+
+
+def test_asking_a_finished_future_does_not_keep_the_supervisor_from_the_rest(spawn):
+    worker = spawn()
+    (first := worker.submit("echo", 1)).result()
+    wanted_at = worker._client._wanted_at
+    assert (first.exception(), first.result()) == (None, 1)
+    assert worker._client._wanted_at == wanted_at
+
+
+def test_a_death_reaches_a_thread_that_is_reading_and_later_calls_go_on(hurried):
+    worker = hurried(restart=True)
+    futures = [worker.submit("segfault"), *(worker.submit("echo", n) for n in range(3))]
+    with pytest.raises(hal.WorkerDiedError, match="SIGSEGV"):
+        futures[0].result()
+    assert [future.result() for future in futures[1:]] == [0, 1, 2]
+
+
+def test_a_timeout_holds_while_the_supervisor_stands_back(spawn):
+    worker = spawn(call_timeout=1)
+    for number in range(100):
+        assert worker.submit("echo", number).result() == number
+    os.kill(worker.pid, signal.SIGSTOP)
+    os.waitid(os.P_PID, worker.pid, os.WSTOPPED | os.WNOWAIT)
+    future = worker.submit("echo", 0)
+    with pytest.raises(TimeoutError):
+        future.result(0.01)
+    assert isinstance(future.exception(), hal.CallTimeoutError)
+
+
+def test_an_interrupt_as_a_reply_is_read_costs_that_future_at_most(hurried):
+    worker, futures, outcomes = hurried(), [], set()
+
+    def wait_for_the_first():
+        futures[0].result()
+
+    def submit_two():
+        stand_back(worker)
+        futures[:] = worker.submit("full", 3, 1), worker.submit("full", 3, 2)
+
+    submit_two()
+    for _ in interrupted_runs(wait_for_the_first):
+        error = futures[0].exception(30)
+        outcomes.add("lost" if "was lost" in str(error) else tuple(futures[0].result()))
+        assert np.array_equal(futures[1].result(30), [2, 2, 2])
+        submit_two()
+    assert outcomes == {"lost", (1, 1, 1)}
+
+
+def test_a_future_that_an_interrupted_wait_left_locked_does_not_stop_the_worker(spawn, tmp_path):
+    worker = spawn()
+    future = worker.submit("block", str(tmp_path))
+    with concurrent.futures._base._AcquireFutures([future]):
+        (tmp_path / "go").touch()
+        assert worker.call("echo", 1) == 1
+    assert future.result() is None
