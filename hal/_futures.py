@@ -5,11 +5,12 @@ other calls and transfers depend leave that to the completer's.
 """
 
 import _thread
+import contextlib
 import logging
 import os
 import threading
 from collections.abc import Callable, Generator
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from queue import SimpleQueue
 from typing import Any
 
@@ -61,7 +62,14 @@ class Pending(Future[Any]):
     def __await__(self) -> Generator[Any, None, Any]:
         import asyncio
 
-        return asyncio.wrap_future(self).__await__()
+        # asyncio refuses to pass a StopIteration on, and its waiter would then never wake.
+        relay: Future[None] = Future()
+        relay.add_done_callback(lambda _: relay.cancelled() and self.cancel())
+        self.add_done_callback(lambda _: _finish(relay))
+        yield from asyncio.wrap_future(relay).__await__()
+        if self.cancelled():
+            raise asyncio.CancelledError
+        return self.result()
 
     def running(self) -> bool:
         return self.__dict__.get("_fate") is _BEGUN and not self.done()
@@ -104,6 +112,11 @@ class Pending(Future[Any]):
             latch = self._condition.__dict__.setdefault("done", Latch())
             if not self.done():
                 latch.wait(timeout)
+
+
+def _finish(relay: Future[None]) -> None:
+    with contextlib.suppress(InvalidStateError):  # its waiter has been cancelled
+        relay.set_result(None)
 
 
 class Completer:

@@ -1,5 +1,6 @@
 """A submitted call's future, whose reply the waiting thread may read itself."""
 
+import asyncio
 import collections
 import concurrent.futures
 import os
@@ -129,3 +130,19 @@ def test_a_future_that_an_interrupted_wait_left_locked_does_not_stop_the_worker(
         (tmp_path / "go").touch()
         assert worker.call("echo", 1) == 1
     assert future.result() is None
+
+
+def test_awaiting_a_stop_iteration_raises_and_a_cancelled_wait_cancels_the_call(spawn, tmp_path):
+    worker = spawn()
+
+    async def main():
+        with pytest.raises(RuntimeError, match="StopIteration"):
+            await worker.submit("evaluate", "next(iter(()))")
+        *_, queued, other = (worker.submit("block", str(tmp_path)) for _ in range(12))
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(queued, 0.01)
+        assert (queued.cancelled(), other.cancel()) == (True, True)
+        with pytest.raises(asyncio.CancelledError):
+            await other
+
+    asyncio.run(asyncio.wait_for(main(), 30))
