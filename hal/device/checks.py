@@ -3,6 +3,7 @@
 import functools
 import math
 import operator
+import reprlib
 from typing import Any, cast, get_args
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from hal.plugin import Kind
 from hal.tree.arrays import Array, Shape, as_numpy
 from hal.tree.dtypes import encode_dtype, is_extension
+from hal.tree.layout import MAX_DIMENSIONS, is_shape
 
 _KINDS = get_args(Kind)
 
@@ -22,6 +24,12 @@ def as_shape(shape: Any) -> Shape:
         return tuple(map(operator.index, sizes))
     except TypeError:
         raise TypeError(f"A shape is an int or a tuple of ints, not {shape!r}.") from None
+
+
+def check_holdable(shape: Shape, dtype: np.dtype[Any]) -> None:
+    """A tensor must be able to come back as an array. If it is merely large, allocating tells."""
+    if (len(shape) > MAX_DIMENSIONS or 0 in shape) and not is_shape(shape, dtype):
+        raise ValueError(f"No array can have the shape {reprlib.repr(shape)}, so no tensor can.")
 
 
 def as_kind(kind: Any) -> Kind:

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from hal._checks import check_timeout
 from hal.device.borrowing import borrow, borrower
-from hal.device.checks import as_kind, as_shape, device_dtype
+from hal.device.checks import as_kind, as_shape, check_holdable, device_dtype
 from hal.device.context import Context
 from hal.device.kernel import Kernel
 from hal.device.pool import Pool
@@ -104,7 +104,8 @@ class Device:
         sizes = as_shape(shape)
         if sizes and min(sizes) < 0:
             raise ValueError(f"A shape cannot have a negative size, as {sizes} does.")
-        return Tensor._allocate(self, device_dtype(dtype), sizes, as_kind(kind))
+        check_holdable(sizes, dtype := device_dtype(dtype))
+        return Tensor._allocate(self, dtype, sizes, as_kind(kind))
 
     def zeros(
         self, shape: int | Shape, dtype: Any, kind: Kind = "device", *, stream: Stream | None = None

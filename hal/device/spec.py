@@ -7,7 +7,7 @@ from typing import Any, NoReturn, cast
 
 import numpy as np
 
-from hal.device.checks import as_kind, device_dtype
+from hal.device.checks import as_kind, check_holdable, device_dtype
 from hal.plugin import Kind
 from hal.tree.arrays import DeviceArray, Shape, as_numpy
 
@@ -48,6 +48,7 @@ class TensorSpec(DeviceArray):
         sizes = shape if isinstance(shape, tuple | list) else (shape,)
         sizes = tuple(size if type(size) is Bounded else _as_size(size) for size in sizes)
         self._fields = sizes, device_dtype(dtype), as_kind(kind), _as_order(order, len(sizes))
+        check_holdable(self.bounds, self.dtype)
 
     @classmethod
     def of(cls, array: Any) -> "TensorSpec":

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hal.device import copies, exporting, peers
-from hal.device.checks import as_item, as_shape, as_source, check_out, device_dtype
+from hal.device.checks import as_item, as_shape, as_source, check_holdable, check_out, device_dtype
 from hal.device.context import Block, Context, Span
 from hal.device.spec import TensorSpec
 from hal.device.staging import check_not_captured, download, upload
@@ -192,6 +192,7 @@ class Tensor(DeviceArray):
             sizes = tuple(count // known if size == -1 else size for size in sizes)
         if math.prod(sizes) != count or min(sizes, default=0) < 0:
             raise ValueError(f"A tensor of shape {self._shape} cannot take the shape {shape}.")
+        check_holdable(sizes, self._dtype)
         return Tensor(self._claim, self._offset, self._dtype, sizes)
 
     def view(self, dtype: Any) -> "Tensor":

@@ -1,5 +1,7 @@
 """Where arrays lie when packed: end to end, in C order, each on a 64-byte boundary."""
 
+import reprlib
+import sys
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from math import prod
@@ -13,7 +15,7 @@ from hal.tree.dtypes import decode_dtype, encode_dtype
 from hal.tree.text import from_json, to_json
 
 ALIGNMENT = 64
-_MAX_DIMENSIONS = 64
+MAX_DIMENSIONS = 64
 #: From this many equal arrays, making their views together is the quicker way.
 LONG_RUN = 5
 
@@ -76,7 +78,7 @@ class Layout:
         blocks = []
         for (dtype, shape), count, start, _, step in self.runs:
             blocks.append((first := _ndarray(shape, dtype, buffer, start), False))
-            if count >= LONG_RUN and step and 0 < len(shape) < _MAX_DIMENSIONS:
+            if count >= LONG_RUN and step and 0 < len(shape) < MAX_DIMENSIONS:
                 strides = (step, *first.strides)
                 blocks[-1] = _ndarray((count, *shape), dtype, buffer, start, strides), True
             elif count > 1:
@@ -130,12 +132,20 @@ def encode_spec(spec: Spec) -> Any:
 def decode_spec(document: Any) -> Spec:
     code, shape = document
     dtype = decode_dtype(code)
-    if dtype.subdtype or len(shape) > _MAX_DIMENSIONS:
-        raise ValueError(f"no array has dtype {dtype} and {len(shape)} dimensions")
-    for size in shape:
-        if type(size) is not int or size < 0:
-            raise ValueError(f"no array has the shape {tuple(shape)}")
+    if dtype.subdtype or not is_shape(shape, dtype):
+        raise ValueError(f"no array has dtype {dtype} and the shape {reprlib.repr(shape)}")
     return dtype, tuple(shape)
+
+
+def is_shape(shape: Any, dtype: np.dtype[Any]) -> bool:
+    """Could NumPy make such an array, given the memory?"""
+    return (
+        isinstance(shape, list | tuple)
+        and len(shape) <= MAX_DIMENSIONS
+        and all([type(size) is int and size >= 0 for size in shape])  # noqa: C419
+        # It refuses an absurd size even beside a zero.
+        and prod(filter(None, shape)) * (dtype.itemsize or 1) <= sys.maxsize
+    )
 
 
 def arrays_of(blocks: list[tuple[Array, bool]]) -> list[Array]:

@@ -34,10 +34,8 @@ def usage():
 
 def assert_flat(subject, before, after):
     print(subject, "went from", before, "to", after)
-    slack = {
-        "objects": 2000,  # caches fill and start afresh
-        "bytes": 4 * MIB,
-    }
+    # Caches fill and start afresh, and a slot each way comes and goes for pipelined calls.
+    slack = {"objects": 2000, "bytes": 4 * MIB, "mappings": 4}
     assert not [kind for kind in before if after[kind] > before[kind] + slack.get(kind, 0)]
 
 

@@ -9,6 +9,8 @@ import pytest
 
 import hal
 from hal.plugin import hookimpl, wrap
+from hal.plugin.discovery import host_hooks
+from hal.plugin.dispatch import wrap_each
 from hal.testing.kernels import Kernels
 from support import programs
 from support.processes import holdings, wait_for_holdings
@@ -63,6 +65,12 @@ DEVICES = [
 ]
 
 
+def on_devices(plugin):
+    """Not on the host hooks that carry an isolated device's commands, which are tested below."""
+    spared = host_hooks()
+    return wrap_each(lambda hooks: object() if hooks is spared else plugin)
+
+
 def survives(backend, saboteur):
     with contextlib.suppress(saboteur.error), hal.open(backend) as device:
         with contextlib.suppress(saboteur.error):
@@ -82,7 +90,7 @@ def test_the_error_is_typed_the_device_usable_or_lost_and_nothing_leaks(request,
     backend = prepare(request, variant)
     gc.collect()  # earlier tests' devices, whose frees would be counted
     for number in itertools.count():
-        with wrap(saboteur := DeviceSaboteur(number, error)):
+        with on_devices(saboteur := DeviceSaboteur(number, error)):
             survives(backend, saboteur)
         assert saboteur.live == 0, number
         if saboteur.left >= 0:

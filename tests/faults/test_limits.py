@@ -67,3 +67,12 @@ def test_a_server_refuses_a_call_that_is_larger_than_its_pool_and_goes_on():
                 future.result()
         client.call("keep", np.zeros(MIB // 2, "u1"))
         assert [array.size for array in client.call("all_kept")] == [9, MIB // 2]
+
+
+@pytest.mark.parametrize("shape", [(1,) * 65, (0, 1 << 62)])
+def test_a_tensor_that_could_not_come_back_as_an_array_is_refused(shape):
+    with hal.open("shm") as device:
+        same_size = device.empty(min(shape), "f4")
+        for make in (device.empty, hal.TensorSpec, lambda shape, _: same_size.reshape(shape)):
+            with pytest.raises(ValueError, match="No array can have the shape"):
+                make(shape, "f4")

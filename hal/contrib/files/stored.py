@@ -4,7 +4,6 @@ import math
 import os
 import reprlib
 import stat
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -15,10 +14,10 @@ import numpy as np
 from hal.errors import CorruptDataError
 from hal.tree.arrays import Array, Shape
 from hal.tree.copying import pieces
+from hal.tree.layout import is_shape
 
 #: The most of an array that is in this process's own memory at a time.
 PIECE_BYTES = 1 << 20
-_MAX_DIMENSIONS = 64
 
 #: Is told of each piece as it is done: its size, and the size of them all.
 Progress: TypeAlias = Callable[[int, int], None]
@@ -78,13 +77,7 @@ def byte_pieces(array: Array) -> Iterator[Array]:
 
 
 def checked_shape(shape: Any, dtype: np.dtype[Any], subject: str) -> Shape:
-    if not (
-        isinstance(shape, list | tuple)
-        and len(shape) <= _MAX_DIMENSIONS
-        and all(type(size) is int and size >= 0 for size in shape)
-        # NumPy refuses an absurd size even beside a zero.
-        and math.prod(filter(None, (*shape, dtype.itemsize))) <= sys.maxsize
-    ):
+    if not is_shape(shape, dtype):
         raise damaged(subject, f"no array has the shape {reprlib.repr(shape)}")
     return tuple(shape)
 
