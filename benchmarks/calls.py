@@ -55,7 +55,7 @@ def echo_chart(rounds: int) -> None:
     random, medians = np.random.default_rng(0), {}
     for nbytes in (64 << 2 * step for step in range(11)):
         payloads = (random.random(nbytes // 4, np.float32) for _ in range(2))
-        times = _race_echoes(*payloads, rounds, min(max((16 << 20) // nbytes, 2), 200))
+        times = _race_echoes(*payloads, rounds, min(max((8 << 20) // nbytes, 1), 200))
         medians[nbytes] = {name: statistics.median(seconds) for name, seconds in times.items()}
     print(f"\n### Echoes from 64 bytes to 64 MiB\n\nThe chart is {draw(medians)}.")
 

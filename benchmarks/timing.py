@@ -23,6 +23,8 @@ def race(contenders: Sequence[Contender], rounds: int, repeats: int = 1) -> dict
     """Return each contender's seconds a run, round by round. A first round warms up, uncounted."""
     times: dict[str, list[float]] = {contender.name: [] for contender in contenders}
     order, shuffle = list(contenders), random.Random(0).shuffle
+    gc.collect()
+    gc.freeze()  # or each turn would go over all that the peers have imported
     for _ in range(rounds + 1):
         shuffle(order)
         for contender in order:
@@ -34,6 +36,7 @@ def race(contenders: Sequence[Contender], rounds: int, repeats: int = 1) -> dict
             times[contender.name].append((time.perf_counter() - start) / repeats)
             contender.finish(result)
             del result
+    gc.unfreeze()
     return {name: seconds[1:] for name, seconds in times.items()}
 
 

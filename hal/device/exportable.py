@@ -159,12 +159,10 @@ def wait_for_users(context: Context, spans: list[Span], writing: bool, may_skip:
 
     With `may_skip`, an event will do the waiting, unless a failure is known.
     """
-    found: list[tuple[Marks, Marks]] = []
     with context.lock:
-        context.check_open()
-        for block, start, stop in spans:
-            writers = block.conflicts(start, stop, False)
-            found.append((writers, block.conflicts(start, stop, True) if writing else writers))
+        if context.refusal is not None:
+            context.check_open()
+        found = _doubtful(spans, writing)
     for writers, users in found:
         if may_skip and not any(timeline.is_doomed for timeline in writers):
             continue
@@ -174,3 +172,16 @@ def wait_for_users(context: Context, spans: list[Span], writing: bool, may_skip:
         for timeline, command in writers.items():
             if timeline.failure is not None:
                 timeline.check(command)
+
+
+def _doubtful(spans: list[Span], writing: bool) -> list[tuple[Marks, Marks]]:
+    """The writers and users of each span whose commands are not all known to have ended well."""
+    found = []
+    for block, start, stop in spans:
+        writers = block.conflicts(start, stop, False)
+        users = block.conflicts(start, stop, True) if writing else writers
+        for timeline, command in (users if users is writers else writers | users).items():
+            if command > timeline.sound:
+                found.append((writers, users))
+                break
+    return found

@@ -50,10 +50,11 @@ class Loan:
     def lend(self, tensors: list[Tensor], by_event: bool, deadline: float) -> list[Place]:
         context = self._context
         for tensor in tensors:
-            move_if_worthwhile(tensor._claim)
+            move_if_worthwhile(claim := tensor._claim)
+            if claim.loans:
+                self._in_place.append(claim)
         places, spans = self._place(tensors, may_stay=True)
         by_event = by_event and "hal_export_event" in context.hooks.present
-        self._in_place = [each._claim for each in tensors if each._claim.loans]
         self._take_turn(Entry(None, (), spans), deadline)
         wait_for_users(context, spans, True, may_skip=by_event)
         if by_event:

@@ -1,6 +1,7 @@
 """The worker's side: make the object, then answer calls until the caller hangs up."""
 
 import ctypes
+import gc
 import math
 import os
 import pickle
@@ -65,6 +66,8 @@ def main(host: str, address: str, parent: str) -> None:
             stream.reconfigure(line_buffering=True)  # or a crash would lose its last words
     adopt_host(host)
     hooks = host_hooks()
+    gc.freeze()  # or its first pass would go over all that has been imported
+    gc.enable()
     try:
         link = Link(hooks, hooks.hal_connect(address), "the caller", is_server=True)
     except NotFoundError:

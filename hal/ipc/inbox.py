@@ -196,6 +196,8 @@ class Inbox:
             return list(map(copy_of, slot.views))
         lease = self._hooks.hal_lease(slot.memory, HEADER_BYTES + slot.arrays_size)
         self.leases[index] = weakref.ref(slot.mapping.lend(lease)), slot.size
+        if len(slot.views) == 1:
+            return [np.ndarray(slot.views[0].shape, slot.views[0].dtype, lease, HEADER_BYTES)]
         # The small ones are copied, so that keeping one of them does not keep the slot.
         return [
             view.copy()

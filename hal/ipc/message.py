@@ -78,8 +78,15 @@ class Shaped:
 _forms: Cache[Form] = Cache()
 
 
-def _is_sendable(array: Any) -> bool:
-    return (mapping := mapping_of(array)) is not None and mapping.export is not None
+def _any_is_sendable(arrays: list[Array]) -> bool:
+    """Arrays that were received together have one base, and most others have none."""
+    checked = None
+    for array in arrays:
+        if (base := array.base) is not checked and base is not None:
+            if (mapping := mapping_of(array)) is not None and mapping.export is not None:
+                return True
+            checked = base
+    return False
 
 
 class Message:
@@ -93,9 +100,7 @@ class Message:
         # Most calls take one array or one dict of them, and return one. Those need no walk.
         lone = tree[0] if type(tree) is tuple and len(tree) == 1 else tree
         key: Hashable
-        if type(lone) is _ndarray and not (
-            sendable and lone.base is not None and _is_sendable(lone)
-        ):
+        if type(lone) is _ndarray and not (sendable and _any_is_sendable([lone])):
             arrays, specs = [lone], [(dtype := lone.dtype, shape := lone.shape)]
             key, flat = (dtype, len(shape), lone is tree), None
         # A copy, or a thread that changes it could have its key cached with another description.
@@ -133,5 +138,5 @@ def _are_plain(keys: dict[Any, Any], leaves: list[Any]) -> bool:
         set(map(type, leaves)) == _ONLY_ARRAYS
         and KEY_TYPES.issuperset(map(type, keys))
         and are_apart(leaves)
-        and not (sendable and any(map(_is_sendable, leaves)))
+        and not (sendable and _any_is_sendable(leaves))
     )

@@ -13,10 +13,12 @@ from hal.plugin.discovery import host_hooks, host_reference
 
 _log = logging.getLogger("hal")
 
+# Imports make no garbage, so the collector waits for `main`.
 # A fresh interpreter, since GPU drivers do not survive fork. Ctrl-C reaches the whole process
 # group, and is for the parent to act on: hence a handler, which unlike SIG_IGN is not inherited.
 _PROGRAM = """\
-import signal, sys
+import gc, signal, sys
+gc.disable()
 signal.signal(signal.SIGINT, lambda *_: None)
 _, host, address, parent, *sys.path[:] = sys.argv
 del sys.argv[1:]

@@ -4,6 +4,7 @@ Each leaves an empty array in its place, and is described by a tuple: what it is
 the message's arrays, and its details. `ledger` adds what a link needs, and `resolver` reads them.
 """
 
+import functools
 import math
 from collections.abc import Container, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -121,8 +122,6 @@ class References:
 
     def hand_over(self, is_loan: bool, by_event: bool = False, deadline: float = math.inf) -> None:
         """Wait for the tensors, and lend them or copy them, until `take_back`."""
-        import hal.device.lending as lending
-
         groups: dict[Context, dict[int, Tensor]] = {}
         for index, tensor in self.tensors.items():
             groups.setdefault(tensor._claim.context, {})[index] = tensor
@@ -130,7 +129,7 @@ class References:
         # In one order, or two calls could each hold a device's tensors that the other waits for.
         for context in sorted(groups, key=id) if len(groups) > 1 else groups:
             tensors, name = list(groups[context].values()), context.info.id
-            self._loans.append(loan := lending.Loan(context))
+            self._loans.append(loan := _loan_class()(context))
             places = loan.lend(tensors, by_event, deadline) if is_loan else loan.give(tensors)
             for (index, tensor), place in zip(groups[context].items(), places):
                 number, offset = -1, 0
@@ -150,6 +149,13 @@ class References:
             loan.end(is_returned, is_exposed)
         self._loans = []
         self.sources, self.objects, self.devices = {}, {}, []
+
+
+@functools.cache
+def _loan_class() -> "type[Loan]":
+    from hal.device.lending import Loan
+
+    return Loan
 
 
 def _check_tensor(tensor: "Tensor", flat: Flat, index: int) -> None:

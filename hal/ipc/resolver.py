@@ -36,16 +36,17 @@ if TYPE_CHECKING:
 _CACHED_BYTES = 4096
 
 
-def _imported(export: Export) -> object:
-    from hal.device.receiving import Imported
+@functools.cache
+def _receiving() -> Any:
+    from hal.device import receiving
 
-    return Imported(export)
+    return receiving
 
 
 _OPENERS: dict[int, Callable[[Export], Any]] = {
     BUNDLE: lambda export: bundle_bytes(host_hooks().hal_follow(export)),
     SHARED: import_shared,
-    DEVICE: _imported,
+    DEVICE: lambda export: _receiving().Imported(export),
 }
 
 
@@ -115,9 +116,7 @@ class Resolver:
             self._objects.clear()
 
     def _take(self, tensors: dict[int, "Tensor"], events: Any, arrays: list[Any]) -> None:
-        import hal.device.receiving as receiving
-
-        found = list(tensors.values())
+        receiving, found = _receiving(), list(tensors.values())
         if self._objects is None:
             self._ledger.tell(READ)  # the server keeps their memory until it hears
             for index, copy in zip(tensors, receiving.copies_of(found)):
@@ -161,10 +160,10 @@ _cached = functools.lru_cache(maxsize=256)(_parse)
 
 def _details(what: int, *details: Any) -> tuple[Any, ...]:
     if what == TENSOR:
-        from hal.device.receiving import Arrival
-
         number, offset, dtype, shape, kind, order, name = details
-        arrival = Arrival(str(name), int(offset), decode_dtype(dtype), shape, kind, order)
+        arrival = _receiving().Arrival(
+            str(name), int(offset), decode_dtype(dtype), shape, kind, order
+        )
         return int(number), str(name), arrival.tensor
     if what == ARRAY:
         number, offset, dtype, shape, strides, is_writable = details

@@ -2,7 +2,7 @@
 """The hook specs: the contract between the core and a backend."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pluggy
@@ -19,7 +19,9 @@ from hal.plugin.handles import (
     Memory,
     Region,
 )
-from hal.plugin.programs import Program
+
+if TYPE_CHECKING:
+    from hal.plugin.programs import Program
 
 API_VERSION = 1
 
@@ -200,7 +202,7 @@ class HookSpecs:
     # Kernels
 
     @_hookspec
-    def hal_kernel(self, program: Program) -> Any:
+    def hal_kernel(self, program: "Program") -> Any:
         """Return a kernel. `program.form` is one of the backend's `kernel_forms`.
 
         Raises ValueError if it does not compile, or asks for more than the device has. If it is

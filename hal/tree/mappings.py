@@ -1,5 +1,6 @@
 """Which arrays lie in shared memory, so that a device or another process can read them there."""
 
+import functools
 import itertools
 import weakref
 from collections.abc import Callable
@@ -36,8 +37,7 @@ class Mapping:
     def lend(self, root: Array) -> Array:
         """Note an array over `data` whose base is no array, so that its views lead back to it."""
         table = _private if self.export is None else sendable
-        key, forget = id(root), table.pop
-        table[key] = self, weakref.ref(root, lambda _: forget(key, None))
+        table[id(root)] = self, weakref.ref(root, functools.partial(table.pop, id(root)))
         return root
 
 

@@ -1,6 +1,6 @@
 """The classes of namedtuples and dataclasses: naming one, and finding it again elsewhere."""
 
-import base64
+import binascii
 import collections
 import dataclasses
 import functools
@@ -31,7 +31,7 @@ def describe_class(cls: type, pickled: bool) -> dict[str, Any]:
         import cloudpickle
 
         try:
-            description["pickle"] = base64.b64encode(cloudpickle.dumps(cls)).decode()
+            description["pickle"] = binascii.b2a_base64(cloudpickle.dumps(cls)).decode()
         except Exception as error:
             raise TypeError(
                 f"The class {cls.__qualname__} cannot be sent to another process: {error}. "
@@ -96,7 +96,7 @@ def _load(description: dict[str, Any]) -> Any:
         if "pickle" in description:
             import pickle
 
-            return pickle.loads(base64.b64decode(description["pickle"]))
+            return pickle.loads(binascii.a2b_base64(description["pickle"]))
         importlib.import_module(module)
     except Exception as error:
         raise HalError(

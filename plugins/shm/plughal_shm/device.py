@@ -6,15 +6,18 @@ import math
 import mmap
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from hal.plugin import Binding, Bytes, DeviceInfo, Kind, Limits, Memory, Program, Region, hookimpl
+from hal.plugin import Binding, Bytes, DeviceInfo, Kind, Limits, Memory, Region, hookimpl
 from plughal_shm import system
 from plughal_shm.exchange import allocate_shared, copy_at_fork
 from plughal_shm.headroom import check_headroom
 from plughal_shm.streams import Recording, Stream
+
+if TYPE_CHECKING:
+    from hal.plugin import Program
 
 _ALIGNMENT = 64
 _DLPACK_CPU = 1, 0
@@ -122,7 +125,7 @@ class DeviceHooks:
         return True
 
     @hookimpl
-    def hal_kernel(self, program: Program) -> Any:
+    def hal_kernel(self, program: "Program") -> Any:
         return program.code
 
     @hookimpl

@@ -1,6 +1,7 @@
 """Memory that passes between processes: sealed memfds, which go with their last mapping."""
 
 import fcntl
+import functools
 import mmap
 import os
 import threading
@@ -36,7 +37,7 @@ def allocate_shared(nbytes: int) -> Memory:
 
 def copy_at_fork(memory: Memory) -> Memory:
     assert memory.view is not None
-    _leases[id(memory.view)] = memory.view
+    _watch(memory.view)
     return memory
 
 
@@ -69,20 +70,23 @@ class ExchangeHooks:
     def hal_lease(self, memory: _SharedMemory, nbytes: int) -> Bytes:
         assert memory.view is not None
         # Through a memoryview, since NumPy would make a plain slice's views skip it as their base.
-        lease = np.frombuffer(memory.view.data, np.uint8, nbytes)
-        _leases[id(lease)] = lease
-        return lease
+        return _watch(np.frombuffer(memory.view.data, np.uint8, nbytes))
 
 
 # A forked child would share leased pages with its parent: it would see the parent's writes, and
 # later the next call's data. So it gets a copy, taken before the parent can go on.
-_leases: "weakref.WeakValueDictionary[int, Bytes]" = weakref.WeakValueDictionary()
+_leases: "dict[int, weakref.ref[Bytes]]" = {}
 _forking = threading.local()
+
+
+def _watch(lease: Bytes) -> Bytes:
+    _leases[id(lease)] = weakref.ref(lease, functools.partial(_leases.pop, id(lease)))
+    return lease
 
 
 def _copy_leases() -> None:
     _forking.copies = copies = []
-    for reference in _leases.valuerefs():
+    for reference in _leases.copy().values():
         if (lease := reference()) is not None:
             flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
             copy = system.Mapping(-1, lease.nbytes, system.READ_WRITE, flags)
