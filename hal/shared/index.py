@@ -3,6 +3,7 @@
 It is only a short cut. For whatever it lacks or gets wrong, the outline has the answer.
 """
 
+import contextlib
 import struct
 from collections.abc import Iterable, Sequence, Sized
 from zlib import crc32
@@ -58,7 +59,7 @@ def encode_index(flat: Flat, layout: Layout) -> bytes:
 
 
 def look_up(index: Bytes, arrays: Bytes, path: Sequence[str | int]) -> Array | None:
-    try:
+    with contextlib.suppress(*MALFORMED):
         wanted = _SLASH.join(_steps(path)).encode()
         (count,) = _COUNT.unpack_from(index.data)
         hashes = np.frombuffer(index, "<u4", count, _COUNT.size)
@@ -71,8 +72,6 @@ def look_up(index: Bytes, arrays: Bytes, path: Sequence[str | int]) -> Array | N
                 layout = Layout([(decode_spec(from_json(code)), 1)])
                 if offset + layout.nbytes <= len(arrays):
                     return layout.views(arrays[offset:])[0]
-    except MALFORMED:
-        pass
     return None
 
 

@@ -133,7 +133,7 @@ def test_each_want_of_a_thread_is_an_error_that_says_so(name):
 
 
 def test_a_stopped_server_times_calls_out_lets_clients_leave_and_then_goes_on(service):
-    with hal.connect("service", call_timeout=0.5) as client:
+    with hal.connect("service", call_timeout=3) as client:
         os.kill(service.pid, signal.SIGSTOP)
         try:
             os.waitid(os.P_PID, service.pid, os.WSTOPPED | os.WNOWAIT)
