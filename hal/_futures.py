@@ -90,12 +90,11 @@ class Pending(Future[Any]):
 
     def finish_if_unwatched(self, result: Any) -> bool:
         """Set the result, unless that would take running anyone's code. Say whether it is set."""
-        with (guard := self._condition):
+        with self._condition:
             if self._waiters or self._done_callbacks:
                 return False
             self._result, self._state = result, "FINISHED"
-        if guard.done is not None:
-            self.wake()
+        self.wake()
         return True
 
     def wake(self) -> None:
