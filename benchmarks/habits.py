@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from plughal_shm.endpoints import Endpoint
 
 import hal
 from benchmarks.echoes import Mirror
 from benchmarks.timing import Contender, check_equal, expect_faster, expect_within, race, report
-from plughal_shm.endpoints import Endpoint
 
 _PAYLOAD = np.random.default_rng(0).random(1024, np.float32)
 

@@ -6,9 +6,14 @@ other calls and transfers depend leave that to the completer's.
 
 import _thread
 import contextlib
+import functools
 import logging
+import math
 import os
+import sys
 import threading
+import time
+from collections import deque
 from collections.abc import Callable, Generator
 from concurrent.futures import Future, InvalidStateError
 from queue import SimpleQueue
@@ -18,46 +23,80 @@ from hal._threads import Latch, start_thread
 from hal.errors import ClosedError
 
 _THREAD_NAME = "hal-futures"
-_BEGUN, _CANCELLED = object(), object()
+_PENDING, _FINISHED = "PENDING", "FINISHED"
+_CANCELLED = "CANCELLED", "CANCELLED_AND_NOTIFIED"
+#: Stands for this process. A forked child gets another.
+_process = object()
 
 
 class _Guard(_thread.RLock):  # type: ignore[misc]  # it is not final
     """Stands in for a future's condition, whose lock Ctrl-C could leave held."""
 
-    #: Made by the first thread that has to wait.
-    done: Latch | None = None
+    def __init__(self) -> None:
+        self.waiters: list[Any] = []
+        self.callbacks: list[Any] = []
+        self.latch = Latch()
 
     def notify_all(self) -> None:
-        if self.done is not None:
-            self.done.set()
+        self.latch.set()
 
     def wait(self, timeout: float | None) -> None:
         """`Pending` has waited already, without the lock."""
 
 
 class Pending(Future[Any]):
-    _state, _result, _exception = "PENDING", None, None
-    #: Tries, for a moment, to complete it on the thread that waits for it.
-    hurry: Callable[[], None] | None = None
+    """Work that has begun. A subclass may allow it to be cancelled.
+
+    Most futures are only ever asked for their results. So the lock and the lists that `Future`
+    makes at once, which take as long as a whole call, are made when something first uses them.
+    """
+
+    _state, _result, _exception = _PENDING, None, None
+    _latch: Latch | None = None
 
     def __init__(self) -> None:
-        # Not `Future.__init__`, whose condition takes a fifth as long to make as a whole call.
-        self._condition: Any = _Guard()
-        self._waiters = []
-        self._done_callbacks: list[Any] = []
-        self._pid = os.getpid()
+        self._process = _process
 
-    def begin(self) -> bool:
-        """Rule out cancelling, and say whether that came in time. Never blocks."""
-        return self.__dict__.setdefault("_fate", _BEGUN) is _BEGUN
+    def done(self) -> bool:
+        return self._state != _PENDING
+
+    def cancelled(self) -> bool:
+        return self._state in _CANCELLED
+
+    def running(self) -> bool:
+        return self._state == _PENDING
 
     def cancel(self) -> bool:
-        if self.__dict__.setdefault("_fate", _CANCELLED) is _CANCELLED:
-            super().cancel()
-            with self._condition:
-                if self._state == "CANCELLED":  # and `concurrent.futures.wait` is yet to be told
-                    self.set_running_or_notify_cancel()
         return self.cancelled()
+
+    def result(self, timeout: float | None = None) -> Any:
+        if self._state == _PENDING:
+            self._wait(timeout)
+        if self._state == _FINISHED and self._exception is None:
+            return self._result
+        try:
+            return super().result(0)
+        finally:
+            del self  # or its exception, through the traceback, would keep it alive
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if self._state == _PENDING:
+            self._wait(timeout)
+        return self._exception if self._state == _FINISHED else super().exception(0)
+
+    def add_done_callback(self, fn: Callable[[Future[Any]], object]) -> None:
+        # `asyncio.wait` takes this for one of its own futures, whose callbacks run on the loop.
+        if getattr(fn, "__module__", None) == "asyncio.tasks":
+            fn = _OnLoop(fn)
+        super().add_done_callback(fn)
+
+    def remove_done_callback(self, fn: object) -> int:
+        """As on an asyncio future, for `asyncio.wait`."""
+        with (guard := self._condition):
+            before = guard.callbacks
+            # A new list, since the completer may be going through the old one.
+            guard.callbacks = [each for each in before if getattr(each, "on_loop", each) != fn]
+            return len(before) - len(guard.callbacks)
 
     def __await__(self) -> Generator[Any, None, Any]:
         import asyncio
@@ -71,46 +110,76 @@ class Pending(Future[Any]):
             raise asyncio.CancelledError
         return self.result()
 
-    def running(self) -> bool:
-        return self.__dict__.get("_fate") is _BEGUN and not self.done()
-
-    def result(self, timeout: float | None = None) -> Any:
-        if self._state != "FINISHED":
-            self._wait(timeout)
-        if self._state == "FINISHED" and self._exception is None:
-            return self._result
-        try:
-            return super().result(0)
-        finally:
-            del self  # or its exception, through the traceback, would keep it alive
-
-    def exception(self, timeout: float | None = None) -> BaseException | None:
-        self._wait(timeout)
-        return super().exception(0)
-
     def finish_if_unwatched(self, result: Any) -> bool:
-        """Set the result, unless that would take running anyone's code. Say whether it is set."""
-        with self._condition:
-            if self._waiters or self._done_callbacks:
-                return False
-            self._result, self._state = result, "FINISHED"
-        self.wake()
+        """Set the result, unless that might run anyone's code. Say whether it is set."""
+        self._result = result
+        if not self.__dict__.setdefault("_is_unwatched", True):
+            return False
+        self._state = _FINISHED
+        if self._latch is not None:
+            self._latch.set()
         return True
 
-    def wake(self) -> None:
-        self._condition.notify_all()
+    def mark_cancelled(self) -> None:
+        Future.cancel(self)
+        with self._condition:
+            if self._state == _CANCELLED[0]:  # and `concurrent.futures.wait` is yet to be told
+                self.set_running_or_notify_cancel()
+
+    @property
+    def _condition(self) -> Any:  # type: ignore[override]
+        own = self.__dict__
+        if "_guard" not in own:
+            if own.setdefault("_is_unwatched", False):  # so the result is in place
+                self._state = _FINISHED
+            self._watch()
+            guard = _Guard()
+            guard.latch = own.setdefault("_latch", guard.latch)
+            own.setdefault("_guard", guard)
+        return own["_guard"]
+
+    @property
+    def _waiters(self) -> Any:  # type: ignore[override]
+        return self._condition.waiters
+
+    @property
+    def _done_callbacks(self) -> Any:
+        return self._condition.callbacks
+
+    def _hurry(self, seconds: float) -> None:
+        """Try to complete it on this thread, which would otherwise sleep."""
+
+    def _watch(self) -> None:
+        """Somebody wants to hear at once when it is done."""
+
+    def _is_at_home(self) -> bool:
+        return self._process is _process
 
     def _wait(self, timeout: float | None) -> None:
-        if (hurry := self.hurry) is not None and timeout != 0 and self._state == "PENDING":
-            hurry()
-        if self._state == "PENDING":
-            if self._pid != os.getpid():
-                raise ClosedError(
-                    "This future completes only in the process that submitted the work."
-                )
-            latch = self._condition.__dict__.setdefault("done", Latch())
-            if not self.done():
+        if self._process is not _process:
+            raise ClosedError("This future completes only in the process that submitted the work.")
+        if timeout is None:
+            self._hurry(math.inf)
+        elif timeout > 0:
+            deadline = time.monotonic() + timeout
+            self._hurry(timeout)
+            timeout = deadline - time.monotonic()
+        if self._state == _PENDING:
+            latch = self.__dict__.setdefault("_latch", Latch())
+            self._watch()
+            if self._state == _PENDING:
                 latch.wait(timeout)
+
+
+class _OnLoop:
+    """A callback that must run on the event loop of the thread that added it."""
+
+    def __init__(self, callback: Callable[[Future[Any]], object]) -> None:
+        self.on_loop, self._loop = callback, sys.modules["asyncio"].get_running_loop()
+
+    def __call__(self, future: Future[Any]) -> None:
+        with contextlib.suppress(RuntimeError):  # the loop has been closed
+            self._loop.call_soon_threadsafe(self.on_loop, future)
 
 
 def _finish(relay: Future[None]) -> None:
@@ -119,56 +188,69 @@ def _finish(relay: Future[None]) -> None:
 
 
 class Completer:
-    """Completes futures in the order given."""
+    """Completes futures in the order given. One that is given twice keeps its first outcome."""
 
     def __init__(self) -> None:
-        self._queue: SimpleQueue[tuple[Pending, bool, Any] | None] = SimpleQueue()
+        #: The first may be running.
+        self._backlog: deque[tuple[Pending, Callable[[], None]]] = deque()
+        #: Says whether to go on.
+        self._doorbell: SimpleQueue[bool] = SimpleQueue()
         self._started = False
-        self._given = self._completed = 0
         self._drained = Latch()
 
     def start(self) -> None:
         start_thread(_THREAD_NAME, self._run)
         self._started = True
 
+    def succeed(self, future: Pending, value: Any) -> None:
+        """On this thread, if that cannot block and keeps the order."""
+        if self._backlog or not future.finish_if_unwatched(value):
+            self.complete(future, False, value)
+
     def complete(self, future: Pending, failed: bool, value: Any) -> None:
-        self._given += 1
-        self._queue.put((future, failed, value))
+        self._add(
+            future, functools.partial(future.set_exception if failed else future.set_result, value)
+        )
 
-    def succeed_at_once(self, future: Pending, value: Any) -> bool:
-        """On this thread, if that cannot block and keeps the order. Not for the main thread."""
-        # Ctrl-C in `concurrent.futures.wait` may have left the guard held.
-        if not (self.is_idle() and future._condition.acquire(blocking=False)):
-            return False
-        try:
-            return future.finish_if_unwatched(value)
-        finally:
-            future._condition.release()
-
-    def is_idle(self) -> bool:
-        """For the one thread that calls `complete`."""
-        return self._completed == self._given
+    def cancel(self, future: Pending) -> None:
+        self._add(future, future.mark_cancelled)
 
     def stop(self) -> None:
-        self._queue.put(None)
+        self._doorbell.put(False)
 
     def wait(self, timeout: float | None) -> None:
         """After `stop`, wait for the rest to be completed. A callback cannot, and does not."""
         if self._started and threading.current_thread().name != _THREAD_NAME:
             self._drained.wait(timeout)
 
+    def _add(self, future: Pending, action: Callable[[], None]) -> None:
+        self._backlog.append((future, action))
+        self._doorbell.put(True)
+
     def _run(self) -> None:
-        while self._complete_next():
-            pass
+        is_wanted = True
+        while is_wanted:
+            is_wanted = self._doorbell.get()
+            while self._backlog:
+                _complete(*self._backlog[0])
+                self._backlog.popleft()
         self._drained.set()
 
-    def _complete_next(self) -> bool:
-        if (item := self._queue.get()) is None:
-            return False
-        future, failed, value = item
-        try:
-            (future.set_exception if failed else future.set_result)(value)
-        except BaseException:  # a callback's SystemExit, say, which must not strand the others
-            logging.getLogger("hal").exception("A callback of %r raised", future)
-        self._completed += 1
-        return True
+
+def _complete(future: Pending, action: Callable[[], None]) -> None:
+    try:
+        if not future.done():
+            action()
+        elif future._latch is not None:  # Ctrl-C stopped the thread that finished it
+            future._latch.set()
+    except BaseException:  # a callback's SystemExit, say, which must not strand the others
+        logging.getLogger("hal").exception("A callback of %r raised", future)
+
+
+def _note_fork() -> None:
+    global _process
+    _process = object()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)

@@ -42,16 +42,23 @@ def isolation_choice(argument: bool | None) -> bool:
         if not isinstance(argument, bool):
             raise TypeError(f"isolated must be True, False or None, not {argument!r}.")
         return argument
-    if text := os.environ.get("HAL_ISOLATED", "").strip():
-        if text.lower() not in SWITCHES:
-            raise ConfigError(f"HAL_ISOLATED must be 1 or 0, not {text!r}.")
-        return SWITCHES[text.lower()]
+    if (is_on := switch("HAL_ISOLATED")) is not None:
+        return is_on
     settings, origin = _nearest_settings(only_about=b"isol")
     if not isinstance(value := settings.get("isolated", False), bool):
         raise ConfigError(
             f"isolated in {origin} must be true or false, with no quotes, not {value!r}."
         )
     return value
+
+
+def switch(variable: str) -> bool | None:
+    """Read an environment variable that turns something on or off. None if it is not set."""
+    if not (text := os.environ.get(variable, "").strip()):
+        return None
+    if text.lower() not in SWITCHES:
+        raise ConfigError(f"{variable} must be 1 or 0, not {text!r}.")
+    return SWITCHES[text.lower()]
 
 
 def _parse(text: str, origin: str, error: type[Exception]) -> Choice:

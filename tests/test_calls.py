@@ -270,7 +270,7 @@ def test_a_stuck_or_exiting_callback_holds_up_no_call_and_no_timeout(spawn, tmp_
 
 
 def test_an_idle_worker_gives_large_slots_back(spawn, monkeypatch):
-    monkeypatch.setattr("hal.ipc.supervisor._IDLE_SECONDS", 0.2)
+    monkeypatch.setattr("hal.ipc.client.supervisor._IDLE_SECONDS", 0.2)
     before = sum(slot_sizes())
     worker = spawn()
     kept = worker.call("full", 100_000, 7)

@@ -4,8 +4,8 @@ import os
 
 import numpy as np
 import pytest
-
 from hal.ipc.message import Message
+
 from hal.testing.comparing import assert_same
 from hal.tree import copying, outline, ties
 from hal.tree.flatten import Flat

@@ -4,6 +4,7 @@ from dataclasses import asdict
 
 import click
 
+from hal._native import compiled, why_plain
 from hal.cli.output import format_size, json_option, one_line, print_json, print_table, say
 from hal.config import backend_choice, isolation_choice
 from hal.device.selection import choose, survey
@@ -15,7 +16,8 @@ from hal.errors import HalError
 def devices(as_json: bool) -> None:
     """List the devices, and say which one hal.open() takes.
 
-    For each backend that cannot run, it says why and how to fix that.
+    For each backend that cannot run, it says why and how to fix that. It does the same for the
+    compiled core.
     """
     infos, failures = survey()
     chosen = origin = isolated = failure = None
@@ -33,6 +35,8 @@ def devices(as_json: bool) -> None:
                 "chosen_by": origin,
                 "isolated": isolated,
                 "unavailable": failures,
+                "compiled": compiled,
+                "why_not_compiled": why_plain,
             }
         )
     else:
@@ -52,5 +56,9 @@ def devices(as_json: bool) -> None:
             say(f"{chosen}{', isolated,' if isolated else ''} is chosen by {reason}.")
         for name, why in failures.items():
             say(f"{name} cannot run: {one_line(why)}")
+        if why_plain is None:
+            say("The compiled core is in use.")
+        else:
+            say(f"The compiled core is not in use, so calls are slower: {one_line(why_plain)}")
     if failure is not None:
         raise failure

@@ -15,7 +15,7 @@ import click
 from hal._checks import check_name, did_you_mean
 from hal.cli.output import json_option, print_json, say
 from hal.errors import HalError, NotFoundError
-from hal.ipc.server import Server, _stopped_by_signals
+from hal.ipc.server.server import Server, _stopped_by_signals
 
 _AT_LEAST_ONE = click.IntRange(min=1)
 

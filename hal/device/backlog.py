@@ -155,12 +155,13 @@ class Backlog:
                 block.held = block.held or History(block.nbytes)
                 note(block.held, start, stop, mark)
 
-    def with_turn(self, key: Hashable, entry: Entry) -> None:
+    def with_turn(self, key: Hashable, entry: Entry, timeout: float = math.inf) -> None:
         """Wait for earlier entries, then run this one's action, holding back all that conflicts."""
         turn = Lane(threading.get_ident())
         assert entry.action is not None
         try:
-            self.take_turn(turn, key, entry)
+            if not self.take_turn(turn, key, entry, timeout):
+                raise TimeoutError
             entry.action()
         finally:
             self.lanes.pop(turn, None)  # first, since Ctrl-C can come as a function is entered

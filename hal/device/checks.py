@@ -8,10 +8,11 @@ from typing import Any, cast, get_args
 
 import numpy as np
 
+from hal._native.terms import MAX_DIMENSIONS
 from hal.plugin import Kind
 from hal.tree.arrays import Array, Shape, as_numpy
 from hal.tree.dtypes import encode_dtype, is_extension
-from hal.tree.layout import MAX_DIMENSIONS, is_shape
+from hal.tree.layout import is_shape
 
 _KINDS = get_args(Kind)
 

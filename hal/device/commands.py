@@ -54,15 +54,20 @@ def submit(context: Context, timeline: Timeline, command: Command) -> None:
 
 
 def wait_for_others(
-    context: Context, timeline: Timeline, reads: Sequence[Span], writes: Sequence[Span]
+    context: Context,
+    timeline: Timeline,
+    reads: Sequence[Span],
+    writes: Sequence[Span],
+    deadline: float = math.inf,
 ) -> bool:
     """Wait for the work of any library that can see these bytes, and say whether one can."""
     shares = shares_of((*reads, *writes))
     if context.backlog.lanes and any(share.stream for share in shares):
         # The callbacks that come first may queue some more.
-        context.backlog.with_turn(timeline, Entry(lambda: None, reads, writes))
+        entry = Entry(lambda: None, reads, writes)
+        context.backlog.with_turn(timeline, entry, deadline - time.monotonic())
     for share in shares:
-        context.wait_outside(share)
+        context.wait_outside(share, deadline)
     return bool(shares)
 
 

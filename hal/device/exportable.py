@@ -1,6 +1,7 @@
 """Device memory that other processes may import. The pool's own memory is not of that kind."""
 
 import contextlib
+import math
 import os
 import sys
 
@@ -94,7 +95,7 @@ def _drop_oldest(arenas: list[Block], most_bytes: int) -> None:
         del arenas[0]
 
 
-def move_if_worthwhile(claim: Claim) -> None:
+def move_if_worthwhile(claim: Claim, deadline: float) -> None:
     """Give a tensor exportable memory of its own, once it is lent for the second time."""
     context, block = claim.context, claim.block
     if block is None or block.piece[0].borrowed is not None or block.nbytes < _MOVED_FROM_BYTES:
@@ -108,7 +109,7 @@ def move_if_worthwhile(claim: Claim) -> None:
         return
     with context.lock:
         writers = block.conflicts(0, nbytes, False)
-    context.wait_for_all(writers)
+    context.wait_for_all(writers, deadline)
     if any(command > timeline.sound for timeline, command in writers.items()):
         return  # the failure stays with the block
     del block
@@ -154,7 +155,9 @@ def copy_now(context: Context, source: Span, target: Span) -> None:
     issue(context.exchange_timeline(), (source,), (target,), "hal_copy", arguments)
 
 
-def wait_for_users(context: Context, spans: list[Span], writing: bool, may_skip: bool) -> None:
+def wait_for_users(
+    context: Context, spans: list[Span], writing: bool, may_skip: bool, deadline: float = math.inf
+) -> None:
     """Wait for all that conflicts with another process's use, and raise a writer's failure.
 
     With `may_skip`, an event will do the waiting, unless a failure is known.
@@ -166,9 +169,8 @@ def wait_for_users(context: Context, spans: list[Span], writing: bool, may_skip:
     for writers, users in found:
         if may_skip and not any(timeline.is_doomed for timeline in writers):
             continue
-        for timeline, command in (*users.items(), *writers.items()):
-            if command > timeline.finished:
-                context.wait(timeline, command)
+        context.wait_for_all(users, deadline)
+        context.wait_for_all(writers, deadline)
         for timeline, command in writers.items():
             if timeline.failure is not None:
                 timeline.check(command)

@@ -48,15 +48,27 @@ class Loan:
         self._in_place: list[Claim] = []
 
     def lend(self, tensors: list[Tensor], by_event: bool, deadline: float) -> list[Place]:
+        try:
+            return self._lend(tensors, by_event, deadline)
+        except TimeoutError:
+            if time.monotonic() < deadline:  # a signal handler's own
+                raise
+            raise CallTimeoutError(
+                "The call was not sent in time: one of its tensors is still lent to an earlier "
+                "call, held up by a callback, or in use by queued work. Wait for that, close the "
+                "earlier call's connection, or raise call_timeout."
+            ) from None
+
+    def _lend(self, tensors: list[Tensor], by_event: bool, deadline: float) -> list[Place]:
         context = self._context
         for tensor in tensors:
-            move_if_worthwhile(claim := tensor._claim)
+            move_if_worthwhile(claim := tensor._claim, deadline)
             if claim.loans:
                 self._in_place.append(claim)
         places, spans = self._place(tensors, may_stay=True)
         by_event = by_event and "hal_export_event" in context.hooks.present
         self._take_turn(Entry(None, (), spans), deadline)
-        wait_for_users(context, spans, True, may_skip=by_event)
+        wait_for_users(context, spans, True, may_skip=by_event, deadline=deadline)
         if by_event:
             with context.lock:
                 self._copy_out()
@@ -64,7 +76,7 @@ class Loan:
                 if timeline.queued > timeline.finished:
                     self._event, self.event_token = context.hooks.hal_export_event(timeline.handle)
         elif self._copies:
-            self._copy_out_and_wait()
+            self._copy_out_and_wait(deadline)
         return places
 
     def give(self, tensors: list[Tensor]) -> list[Place]:
@@ -73,7 +85,7 @@ class Loan:
         try:
             self._take_turn(Entry(None, spans), math.inf)
             wait_for_users(self._context, spans, False, may_skip=False)
-            self._copy_out_and_wait()
+            self._copy_out_and_wait(math.inf)
         finally:
             self._copies = []
             self._end_turn()
@@ -142,13 +154,12 @@ class Loan:
     def _take_turn(self, entry: Entry, deadline: float) -> None:
         context = self._context
         if context.shares.live:
-            wait_for_others(context, context.default_timeline(), entry.reads, entry.writes)
+            wait_for_others(
+                context, context.default_timeline(), entry.reads, entry.writes, deadline
+            )
         self._turn = Lane(ANOTHER_PROCESS)
         if not context.backlog.take_turn(self._turn, None, entry, deadline - time.monotonic()):
-            raise CallTimeoutError(
-                "The call was not sent in time: one of its tensors is still lent to an earlier "
-                "call, or held up by a callback. Close the earlier call's connection to end that."
-            )
+            raise TimeoutError
 
     def _end_turn(self) -> None:
         if (turn := self._turn) is not None:
@@ -161,10 +172,11 @@ class Loan:
         for original, copy in self._copies:
             copy_now(self._context, original, copy)
 
-    def _copy_out_and_wait(self) -> None:
+    def _copy_out_and_wait(self, deadline: float) -> None:
         with self._context.lock:
             self._copy_out()
-        wait_for_users(self._context, [copy for _, copy in self._copies], False, may_skip=False)
+        copies = [copy for _, copy in self._copies]
+        wait_for_users(self._context, copies, False, may_skip=False, deadline=deadline)
 
     def _copy_back(self) -> None:
         context = self._context

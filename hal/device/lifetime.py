@@ -163,11 +163,13 @@ class Lifetime:
                     self.tidy()
         return True
 
-    def wait_for_all(self, marks: Marks) -> None:
+    def wait_for_all(self, marks: Marks, deadline: float = math.inf) -> None:
+        """Raises TimeoutError at the deadline, as `wait_outside` does."""
         for timeline, command in marks.items():
-            self.wait(timeline, command)
+            if not self.wait(timeline, command, deadline):
+                raise TimeoutError
 
-    def wait_outside(self, share: Share) -> None:
+    def wait_outside(self, share: Share, deadline: float = math.inf) -> None:
         """Wait for the work that another library has queued, which may use what it can see."""
         if share.stream is None:
             return
@@ -177,7 +179,7 @@ class Lifetime:
                 self.check_open()
                 self._waits[token] = None
                 event = self.hooks.hal_outside(stream)
-            self._outlast(event)
+            self._outlast(event, deadline)
         except DeviceLostError as error:
             self.note_loss(error)
             raise
@@ -186,9 +188,10 @@ class Lifetime:
             if self._stage == "closing":
                 self.tidy()
 
-    def _outlast(self, event: Any) -> None:
+    def _outlast(self, event: Any, deadline: float) -> None:
         while not self.hooks.hal_sync(event, _SLICE_SECONDS):
-            pass
+            if time.monotonic() > deadline:
+                raise TimeoutError
 
     # Retirement
 

@@ -9,10 +9,11 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from hal.errors import ClosedError, DeviceLostError, HalError, RemoteError, WorkerDiedError
-from hal.ipc.calls import failure_of
-from hal.ipc.exceptions import as_own
-from hal.ipc.link import RESULT, Received
-from hal.ipc.worker import Worker
+from hal.ipc.client.text import failure_of
+from hal.ipc.client.worker import Worker
+from hal.ipc.wire.exceptions import as_own
+from hal.ipc.wire.link import Received
+from hal.ipc.wire.signals import RESULT
 
 _BATCH_COMMANDS = 64
 _BURST_SECONDS = 0.001
@@ -23,7 +24,7 @@ class Courier:
     """`ask_later` and `answer` are for any thread. The rest is under the device's lock."""
 
     def __init__(self, worker: Worker, name: str) -> None:
-        self._worker, self._client, self._name = worker, worker._client, name
+        self._worker, self._driver, self._name = worker, worker._driver, name
         worker._supervisor.serves_a_device = True
         #: The commands that are not known to have been sent, with the number of the first.
         self._batch: tuple[int, list[tuple[Any, ...]]] = 0, []
@@ -44,7 +45,7 @@ class Courier:
     def flush(self) -> None:
         first, commands = self._batch
         # A finalizer may have come in the middle of this very thread's use of the client.
-        if commands and not self._client.is_reentered():
+        if commands and not self._driver.is_reentered():
             while self.dropped:
                 commands.append(("_forget", self.dropped.pop()))
             self.ask_later("run", first, pickle.dumps(commands))
@@ -66,11 +67,11 @@ class Courier:
     def ask(self, method: str, *arguments: Any) -> Any:
         self.flush()
         with self._explained():
-            return self._client.call(method, arguments, {})
+            return self._driver.call(method, arguments, {})
 
     def ask_later(self, method: str, *arguments: Any) -> SimpleQueue[Received]:
         with self._explained():
-            return self._client.post(method, *arguments)
+            return self._driver.post(method, *arguments)
 
     def answer(self, mailbox: SimpleQueue[Received], timeout: float) -> tuple[Any] | None:
         """Return the result, in a tuple, or None if it did not come in time."""
@@ -78,8 +79,8 @@ class Courier:
             reply = mailbox.get(timeout=timeout)
         except Empty:
             return None
-        if reply[0] == RESULT:
-            return (reply[3],)
+        if reply.kind == RESULT:
+            return (reply.tree,)
         with self._explained():
             raise failure_of(reply)
 

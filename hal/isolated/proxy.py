@@ -13,10 +13,10 @@ import numpy as np
 
 from hal.config import Choice
 from hal.errors import BackendUnavailableError, RemoteError, WorkerDiedError
-from hal.ipc.exceptions import as_own
-from hal.ipc.recipe import dump
-from hal.ipc.references import Exported
-from hal.ipc.worker import Worker, spawn
+from hal.ipc.client.recipe import dump
+from hal.ipc.client.worker import Worker, spawn
+from hal.ipc.references.leaves import Exported
+from hal.ipc.wire.exceptions import as_own
 from hal.isolated.courier import Courier
 from hal.isolated.service import Service, Traits
 from hal.plugin import (

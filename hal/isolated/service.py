@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from hal.config import Choice
 from hal.device.selection import choose
 from hal.errors import DeviceLostError, HalError
-from hal.ipc.references import Exported
+from hal.ipc.references.leaves import Exported
 from hal.plugin import Bytes, DeviceInfo, Kind, Limits, Memory, Reflected, Region
 from hal.shared.arrays import keep_here
 

@@ -140,7 +140,7 @@ def _check_complete(backend: Backend, missing: list[str]) -> None:
     required = ["hal_devices"]
     if backend.is_host:
         required = [name for name in _NAMES if name not in _OPTIONAL] + ["hal_export"]
-    elif not _OPTIONAL.issubset(missing):
+    elif not _OPTIONAL.issubset([*missing, "hal_capacity"]):
         required.append("hal_alloc")
     if backend.kernel_forms:
         required.append("hal_kernel")

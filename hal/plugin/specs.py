@@ -42,12 +42,13 @@ HOOK_SETS = (
         *("attach", "refer", "follow", "unlink", "list", "collect"),
     ),
 )
-#: These take the handles of `hal_alloc` and `hal_stream`, so they come from the backend that has
-#: those, or from none: the core does without them.
+#: These take the handles of other hooks, so they come from the backend that has those, or from
+#: none: the core does without them.
 OPTIONAL_HOOKS = (
     *("kernel", "launch", "capture", "replay"),
     *("flush", "invalidate", "register", "layout", "borrow", "outside", "check"),
     *("export", "import", "export_event", "import_event"),
+    "capacity",
 )
 
 
@@ -308,7 +309,8 @@ class HookSpecs:
 
         Messages arrive whole and in order, and the receiver sees all that the sender wrote to
         shared memory beforehand. It never blocks. It may raise ClosedError if the peer has gone,
-        or has left over 16 messages unread. One thread may send while another receives.
+        or has left over 16 messages unread, or as many as `hal_capacity` says. One thread may send
+        while another receives.
         """
 
     @_hookspec
@@ -318,6 +320,13 @@ class HookSpecs:
         Once the peer has hung up or died, and its messages have been read, every call raises
         ClosedError, even if a child of the peer lives on. Ctrl-C interrupts the wait, and a long
         wait uses no CPU. The last descriptors are missing if this process has no room for them.
+        """
+
+    @_hookspec
+    def hal_capacity(self, channel: Any) -> int:
+        """Return how many unread messages the channel holds each way, which is at least 16.
+
+        It bounds how many of one client's calls a server's threads can run at once.
         """
 
     @_hookspec

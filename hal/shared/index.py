@@ -10,11 +10,11 @@ from zlib import crc32
 
 import numpy as np
 
+from hal._native.terms import ARRAY, VALUE, Node
 from hal.plugin import Bytes
 from hal.tree.arrays import Array
 from hal.tree.flatten import Flat
 from hal.tree.layout import Layout, Spec, decode_spec, encode_spec
-from hal.tree.nodes import ARRAY, VALUE, Node
 from hal.tree.packed import MALFORMED
 from hal.tree.text import from_json, to_json
 

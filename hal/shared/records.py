@@ -13,6 +13,7 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from hal._checks import check_name
+from hal._native.terms import ARRAY, LIST, MAX_DEPTH, MAX_ITEMS, TUPLE, VALUE, Node, check_metadata
 from hal.errors import ClosedError, HalError
 from hal.plugin.discovery import host_hooks
 from hal.shared.bundles import Bundle, attach
@@ -20,7 +21,6 @@ from hal.shared.format import HEADER_BYTES, Frame, array_parts
 from hal.tree.arrays import Array, Shape
 from hal.tree.flatten import Flat
 from hal.tree.layout import Layout, Spec, spec_of
-from hal.tree.nodes import ARRAY, LIST, MAX_DEPTH, MAX_ITEMS, TUPLE, VALUE, Node, check_metadata
 from hal.tree.outline import Outline
 from hal.tree.packed import Plan
 from hal.tree.values import encode_values
@@ -193,7 +193,7 @@ class BundleWriter:
         if _depth(node) > MAX_DEPTH - 2:  # the list of records, and this one's tuple
             raise ValueError(f"A record may nest {MAX_DEPTH - 2} deep, and this one nests deeper.")
         flat.settle_tensors()
-        plan = Plan(flat, map(spec_of, flat.arrays), for_worker=False)
+        plan = Plan(flat, map(spec_of, flat.arrays))
         values = encode_values([kind, *flat.values])
         used = self._used.plus(flat.items + _FRAME_ITEMS, len(plan.description), len(values))
         self._hooks.hal_extend(self._draft, self._end + plan.layout.nbytes)

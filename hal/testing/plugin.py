@@ -9,7 +9,7 @@ from hal.device.device import Device
 from hal.device.operators.resource import StreamResource
 from hal.device.stream import Stream
 from hal.errors import BackendUnavailableError
-from hal.ipc.worker import Worker, spawn
+from hal.ipc.client.worker import Worker, spawn
 from hal.opening import open as open_device
 from hal.testing.borrower import Borrower
 from hal.testing.kernels import FORMS, Kernels

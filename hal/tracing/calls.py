@@ -7,14 +7,30 @@ or a server comes to join the trace, whenever it was started.
 import os
 import threading
 
-from hal.ipc.link import CALL, CALL_ON, ERROR, FAILED, RESULT, START, heading_of, trace_notice
+from hal.ipc.wire.signals import (
+    CALL,
+    CALL_ON,
+    ERROR,
+    FAILED,
+    PONG,
+    RESULT,
+    START,
+    WITHDRAWN,
+    heading_of,
+    trace_notice,
+)
 from hal.plugin import hookimpl
 from hal.plugin.discovery import host_hooks
 from hal.tracing.file import Appender
 from hal.tracing.tracks import Around, Lanes, Tracks
 
 _REQUESTS = START, CALL, CALL_ON
-_REPLIES = {RESULT: {}, ERROR: {"outcome": "raised"}, FAILED: {"outcome": "failed"}}
+_REPLIES = {
+    RESULT: {},
+    ERROR: {"outcome": "raised"},
+    FAILED: {"outcome": "failed"},
+    WITHDRAWN: {"outcome": "withdrawn"},
+}
 _NO_REPLY = {"outcome": "no reply"}
 _OUT, _IN = '"flow_out":true,', '"flow_in":true,'
 
@@ -41,7 +57,7 @@ class Calls:
         call = id(channel), number
         if kind in _REQUESTS:
             if id(channel) not in self._keys:
-                self._invite(channel, data)
+                self._invite(channel)
             details = {"thread": threading.current_thread().name}
             self._made.begin(call, _name(kind, method), details, self._arrow(call, _OUT))
         elif kind in _REPLIES:
@@ -58,11 +74,11 @@ class Calls:
         call = id(channel), number
         if kind in _REQUESTS:
             self._served.begin(call, _name(kind, method), {}, self._arrow(call, _IN + _OUT))
-        elif kind in _REPLIES and not self._made.end(
-            call.__eq__, _REPLIES[kind], self._arrow(call, _IN)
-        ):
-            # It answers a ping, which says that the calls before it were lost to Ctrl-C.
-            self._made.end(lambda other: other[0] == call[0] and other < call, _NO_REPLY)
+        elif kind in _REPLIES:
+            self._made.end(call.__eq__, _REPLIES[kind], self._arrow(call, _IN))
+        elif kind == PONG and method.isdigit():
+            # It names the oldest call that is unanswered. Any before that were lost to Ctrl-C.
+            self._made.end(lambda other: other[0] == call[0] and other[1] < int(method), _NO_REPLY)
         return received
 
     @hookimpl(wrapper=True)
@@ -72,11 +88,11 @@ class Calls:
             lanes.end(lambda call: call[0] == id(endpoint), _NO_REPLY)
         return (yield)
 
-    def _invite(self, channel: object, request: bytes) -> None:
+    def _invite(self, channel: object) -> None:
         if (descriptor := self._appender.descriptor) is not None:
             key = int.from_bytes(os.urandom(4)) >> 1
             # If the peer has gone, this raises what the request would have.
-            host_hooks().hal_send(channel, trace_notice(request, key), [descriptor])
+            host_hooks().hal_send(channel, trace_notice(key), [descriptor])
             self._keys[id(channel)] = channel, key
 
     def _arrow(self, call: tuple[int, int], ends: str) -> str:

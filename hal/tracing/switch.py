@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from hal.ipc import notices
+from hal import _notices
 
 if TYPE_CHECKING:
     from hal.plugin import Descriptor
@@ -32,7 +32,7 @@ def trace(path: str | os.PathLike[str]) -> Iterator[None]:
 
 def stand_by() -> None:
     """Act on HAL_TRACE now, and on a caller's trace when word of one comes."""
-    notices.listeners.append(_join_caller)
+    _notices.listeners.append(_join_caller)
     if path := os.environ.get("HAL_TRACE", "").strip():
         from hal.tracing.tracer import trace_program
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator, Hashable
 from time import monotonic_ns  # which is one clock for every process
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from hal.ipc import child
+from hal.ipc.server import child
 
 Details: TypeAlias = dict[str, Any]
 #: The body of a hook wrapper. The hook runs at its `yield`.

@@ -7,9 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from hal._native.terms import Array as Array
+from hal._native.terms import DeviceArray as DeviceArray
 from hal.tree.dtypes import is_extension
 
-Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Shape: TypeAlias = tuple[int, ...]
 #: Host copies by their source's address. The source is kept, so that the address is not reused.
 Copies: TypeAlias = dict[Hashable, tuple[Array, object]]
@@ -17,26 +18,6 @@ Copies: TypeAlias = dict[Hashable, tuple[Array, object]]
 #: Subclasses whose attributes say nothing about what the values mean.
 _HARMLESS_SUBCLASSES = (np.memmap, np.matrix)
 _REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
-
-
-class DeviceArray:
-    """The base of `hal.Tensor` and `hal.TensorSpec`: leaves whose values are not on the host."""
-
-    __slots__ = ()
-
-    def _place(self) -> Hashable:
-        """Equal for two tensors that are the same view of the same memory."""
-        raise NotImplementedError
-
-    def _check_host_access(self, verb: str, subject: str) -> None:
-        raise NotImplementedError
-
-    def _is_readable(self) -> bool:
-        raise NotImplementedError
-
-    def _is_plain(self) -> bool:
-        """Has it a fixed shape, and C order?"""
-        return True
 
 
 def is_torch(item: object) -> bool:
@@ -64,7 +45,7 @@ def as_numpy(item: Any, copies: Copies) -> Array | None:
             )
         return np.asarray(item)
     if is_torch(item):
-        return _from_torch(item, copies)
+        return from_torch(item, copies)
     if not hasattr(type(item), "__dlpack__"):
         return None
     if id(item) not in copies:
@@ -89,7 +70,7 @@ def _from_dlpack(item: Any) -> Array:
         ) from error
 
 
-def _from_torch(tensor: Any, copies: Copies) -> Array:
+def from_torch(tensor: Any, copies: Copies) -> Array:
     torch = sys.modules["torch"]
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError("is a sparse, nested or quantized tensor. Pass its parts as dense tensors.")

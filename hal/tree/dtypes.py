@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from hal.tree.text import from_json, to_json
+
 _TYPE_STRING = re.compile(r"[<>|][biufcSUV][0-9]{1,10}|[<>][mM]8(\[[0-9]{0,10}[A-Za-z]{1,2}\])?")
 _EXTENSION = "ml_dtypes."
 
@@ -58,6 +60,29 @@ def decode_dtype(code: Any) -> np.dtype[Any]:
     structure: Any = {**code, "formats": [decode_dtype(field) for field in code["formats"]]}
     dtype: np.dtype[Any] = np.dtype(structure)
     return dtype
+
+
+def dtype_text(dtype: np.dtype[Any]) -> bytes:
+    """Raises TypeError as `encode_dtype` does."""
+    # Structures that are equal may differ in their alignment, so a cache would confuse them.
+    return _simple_text(dtype) if dtype.names is None else to_json(encode_dtype(dtype))
+
+
+def dtype_from_text(text: bytes) -> np.dtype[Any]:
+    """The dtype of an array or a scalar, from outside."""
+    dtype = _simple_dtype(text[1:-1].decode()) if _is_word(text) else decode_dtype(from_json(text))
+    if dtype.subdtype is not None:
+        raise ValueError(f"no array has dtype {dtype}")
+    return dtype
+
+
+def _is_word(text: bytes) -> bool:
+    return text[:1] == text[-1:] == b'"'
+
+
+@functools.lru_cache(maxsize=256)
+def _simple_text(dtype: np.dtype[Any]) -> bytes:
+    return to_json(encode_dtype(dtype))
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,95 +1,44 @@
-"""Taking a tree apart."""
+"""Taking a tree apart: the core's walk, and what it makes of the items that it does not know."""
 
 import dataclasses
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 
-from hal.tree.arrays import Copies, DeviceArray, as_numpy, is_torch
-from hal.tree.dtypes import encode_dtype
-from hal.tree.nodes import (
+from hal._native import Walk
+from hal._native.terms import (
     ARRAY,
     DICT,
-    KEY_TYPES,
     LIST,
-    MAX_DEPTH,
-    MAX_ITEMS,
     ORDERED_DICT,
+    TORCH,
     TUPLE,
     VALUE,
-    Node,
-    array_path,
-    step,
+    DeviceArray,
+    RefusedError,
+    plain_key,
+    untie,
 )
-from hal.tree.ties import untie
-from hal.tree.values import PLAIN_TYPES
-
-_ndarray = np.ndarray
-_ONLY_ARRAYS = frozenset((_ndarray,))
-#: For fewer children than this, a plain loop beats looking at them all at once.
-_WIDE = 4
-_TOO_MANY = (
-    f"takes the tree past its limit of {MAX_ITEMS:,} leaves and containers. "
-    "Put long lists in arrays."
-)
+from hal._native.walking import place_of
+from hal.tree.arrays import as_numpy, from_torch, is_torch
+from hal.tree.dtypes import dtype_text
+from hal.tree.nodes import array_path
 
 
-class _RefusedError(Exception):
-    """Gathers the path to a bad leaf as it rises, so that good trees pay nothing for paths."""
+class Flat(Walk):
+    """A tree's parts. It refers to the tree's arrays, and copies none that are on the host.
 
-    def __init__(self, reason: str) -> None:
-        self.reason = reason
-        self.path = ""
+    `borrow` may turn an unusual leaf into a `DeviceArray`, which saves copying it.
+    """
 
-
-class _TooLargeError(_RefusedError):
-    pass
-
-
-class Flat:
-    """A tree's parts. It refers to the tree's arrays, and copies none that are on the host."""
-
-    __slots__ = (
-        *("_borrow", "_copies", "arrays", "has_tensors", "items"),
-        *("label", "node", "ties", "torch", "values"),
-    )
-
-    def __init__(
-        self, tree: Any, label: str, borrow: Callable[[Any], DeviceArray | None] | None = None
-    ) -> None:
-        """`borrow` may turn another library's array into a tensor, which saves copying it."""
-        self._borrow = borrow
-        #: What the user calls the tree, to begin a path with.
-        self.label = label
-        #: The distinct arrays, in order: plain NumPy ones, and `Tensor`s if `has_tensors`.
-        self.arrays: list[Any] = []
-        self.values: list[Any] = []
-        #: The indices of the array leaves that were torch tensors, as a tuple.
-        self.torch: Any = ()
-        self.has_tensors = False
-        #: Its leaves and containers, but for the root.
-        self.items = 0
-        #: Each array leaf's index in `arrays`, or None if no two leaves are the same array.
-        self.ties: tuple[int, ...] | None = None
-        self._copies: Copies | None = None
-        try:
-            self.node = self._walk(tree, 0)
-        except _TooLargeError as error:
-            path = error.path if len(error.path) <= 40 else f"{error.path[:40]}..."
-            raise ValueError(f"{label}{path} {error.reason}") from None
-        except _RefusedError as error:
-            raise TypeError(f"{label}{error.path} {error.reason}") from None
-        if self.torch:
-            self.torch = tuple(self.torch)
-        if len(self.arrays) > 1:
-            self.arrays, self.ties = untie(self.arrays, not self.has_tensors)
+    __slots__ = ()
 
     @property
     def has_foreign(self) -> bool:
         """Was any leaf another library's array, of which `arrays` may hold a mere copy?"""
-        return bool(self.torch or self._copies)
+        return bool(self.torch or self.copies)
 
     def leaf_indices(self) -> Sequence[int]:
         """Each array leaf's index in `arrays`."""
@@ -116,110 +65,54 @@ class Flat:
         dtypes = [array.dtype for array in self.arrays]
         for dtype in dict.fromkeys(dtypes):
             try:
-                encode_dtype(dtype)
+                dtype_text(dtype)
             except TypeError as error:
                 raise TypeError(f"{self.path(dtypes.index(dtype))} {error}") from None
 
-    def _walk(self, item: Any, depth: int) -> Node:
-        cls = type(item)
-        kind: Any
-        if cls is tuple:
-            kind, keys, children = TUPLE, None, item
-        elif cls is _ndarray:
-            self.arrays.append(item)
-            return ARRAY
-        elif cls is dict:
-            kind, keys, children = DICT, _keys(item), item.values()
-        elif cls in PLAIN_TYPES:
-            self.values.append(item)
-            return VALUE
-        elif cls is list:
-            kind, keys, children = LIST, None, item
-        elif isinstance(item, DeviceArray):
-            self.has_tensors = True
-            self.arrays.append(item)
-            return ARRAY
-        elif (container := _unusual_container(item)) is not None:
-            kind, keys, children = container
-        else:
-            return self._unusual_leaf(item)
-        if depth == MAX_DEPTH:
-            raise _TooLargeError(f"nests more than {MAX_DEPTH} deep, or contains itself.")
-        self.items += len(children)
-        if self.items > MAX_ITEMS:
-            raise _TooLargeError(_TOO_MANY)
-        if len(children) >= _WIDE:
-            types = set(map(type, children))
-            if types == _ONLY_ARRAYS or all(issubclass(each, DeviceArray) for each in types):
-                self.has_tensors |= types != _ONLY_ARRAYS
-                self.arrays += children
-                return kind, keys, ARRAY * len(children)
-        nodes: list[Any] = []
-        only_leaves = True
+    def unusual(self, item: Any) -> tuple[Any, Any, Any]:
+        is_tensor = is_torch(item)
+        if not (is_tensor or isinstance(item, np.generic)) and (found := _as_container(item)):
+            return found
+        if self.copies is None:
+            self.copies = {}
         try:
-            for child in children:
-                if type(child) is _ndarray:
-                    self.arrays.append(child)
-                    nodes.append(ARRAY)
-                else:
-                    nodes.append(node := self._walk(child, depth + 1))
-                    only_leaves = only_leaves and type(node) is str
-        except _RefusedError as error:
-            error.path = step(kind, keys, len(nodes)) + error.path
-            raise
-        return kind, keys, "".join(nodes) if only_leaves else tuple(nodes)
-
-    def _unusual_leaf(self, item: Any) -> Node:
-        if self._copies is None:
-            self._copies = {}
-        try:
-            if self._borrow is not None and (tensor := self._borrow(item)) is not None:
-                return self._walk(tensor, 0)
+            if self.borrow is not None and (borrowed := self.borrow(item)) is not None:
+                return ARRAY, None, borrowed
+            if is_tensor:
+                return TORCH, None, from_torch(item, self.copies)
             if isinstance(item, np.generic):
-                encode_dtype(item.dtype)
+                dtype_text(item.dtype)
                 # A structured scalar is a view of its array.
-                self.values.append(item.copy() if isinstance(item, np.void) else item)
-                return VALUE
-            array = as_numpy(item, self._copies)
+                return VALUE, None, item.copy() if isinstance(item, np.void) else item
+            if (array := as_numpy(item, self.copies)) is not None:
+                return ARRAY, None, array
         except TypeError as error:
-            raise _RefusedError(str(error)) from None
-        if array is None:
-            raise _RefusedError(
-                f"is a {type(item).__module__}.{type(item).__qualname__}, which cannot be a leaf. "
-                "Use an array, None, bool, int, float, complex, str, bytes or a NumPy scalar."
-            )
-        if is_torch(item):
-            self.torch = self.torch or []
-            self.torch.append(len(self.arrays))
-        self.arrays.append(array)
-        return ARRAY
+            raise RefusedError(str(error)) from None
+        raise RefusedError(
+            f"is a {type(item).__module__}.{type(item).__qualname__}, which cannot be a leaf. "
+            "Use an array, None, bool, int, float, complex, str, bytes or a NumPy scalar."
+        )
+
+    def untie_tensors(self) -> tuple[list[Any], tuple[int, ...] | None]:
+        # Tensors that were made apart are never the same, and are quick to tell.
+        if len({getattr(leaf, "_claim", None) for leaf in self.leaves}) == len(self.leaves):
+            return self.leaves, None
+        return untie(self.leaves, place_of_leaf)
 
 
-def _keys(mapping: Mapping[Any, Any]) -> tuple[str | int, ...]:
-    keys = tuple(mapping)
-    try:
-        return keys if KEY_TYPES.issuperset(map(type, keys)) else tuple(map(plain_key, keys))
-    except TypeError as error:
-        raise _RefusedError(str(error)) from None
-
-
-def plain_key(key: Any) -> str | int:
-    if isinstance(key, str):
-        return str.__str__(key)
-    if isinstance(key, int | np.integer) and not isinstance(key, bool):
-        return int(key)
-    raise TypeError(f"has the key {key!r}, a {type(key).__name__}. Keys must be str or int.")
+def place_of_leaf(leaf: Any) -> Hashable:
+    return leaf._place() if isinstance(leaf, DeviceArray) else place_of(leaf)
 
 
 def _refuse_state(item: object, attributes: list[str]) -> None:
     if attributes:
-        raise _RefusedError(
+        raise RefusedError(
             f"is a {type(item).__name__} whose attribute {attributes[0]!r} is not one of its "
             "items, and would be lost. Put what you need in a dict."
         )
 
 
-def _unusual_container(item: Any) -> tuple[Any, Any, Any] | None:
+def _as_container(item: Any) -> tuple[Any, Any, Any] | None:
     cls = type(item)
     if cls.__module__.startswith("scipy.sparse"):  # one of which is a dict
         return None
@@ -237,7 +130,7 @@ def _unusual_container(item: Any) -> tuple[Any, Any, Any] | None:
             _refuse_state(
                 item, [name for name in getattr(item, "__dict__", ()) if name not in fields]
             )
-        return (TUPLE, None, item) if fields is None else (cls, tuple(fields), item)
+        return (TUPLE, None, item) if fields is None else (cls, _keys(fields), item)
     if isinstance(item, list):
         return LIST, None, item
     if hasattr(cls, "__dataclass_fields__"):
@@ -245,5 +138,9 @@ def _unusual_container(item: Any) -> tuple[Any, Any, Any] | None:
         # What __post_init__ or a method set goes too, since neither is run on arrival.
         state = {name: getattr(item, name) for name in names} | getattr(item, "__dict__", {})
         state.pop("__orig_class__", None)
-        return cls, tuple(state), list(state.values())
+        return cls, _keys(state), state.values()
     return None
+
+
+def _keys(keys: Any) -> tuple[str | int, ...]:
+    return tuple([key if type(key) is str else plain_key(key) for key in keys])

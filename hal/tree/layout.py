@@ -10,19 +10,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from hal._native import views_of
+from hal._native.terms import ALIGNMENT, MAX_DIMENSIONS
 from hal.tree.arrays import Array, Shape
 from hal.tree.dtypes import decode_dtype, encode_dtype
 from hal.tree.text import from_json, to_json
 
-ALIGNMENT = 64
-MAX_DIMENSIONS = 64
-#: From this many equal arrays, making their views together is the quicker way.
-LONG_RUN = 5
-
 Spec: TypeAlias = tuple[np.dtype[Any], Shape]
 spec_of = attrgetter("dtype", "shape")
-
-_ndarray: Any = np.ndarray
 
 
 class Layout:
@@ -56,9 +51,6 @@ class Layout:
             spread += [value] * run[1]
         return spread
 
-    def sizes(self) -> list[int]:
-        return self.spread([size for _, _, _, size, _ in self.runs])
-
     def paddings(self) -> list[int] | None:
         """The bytes of padding after each array, or None if there are none."""
         column = [step - size for _, _, _, size, step in self.runs]
@@ -70,25 +62,9 @@ class Layout:
             offsets += range(start, start + count * step, step) if step else [start] * count
         return offsets
 
-    def blocks(self, buffer: Array) -> list[tuple[Array, bool]]:
-        """Return the arrays over `buffer`. One marked True is a whole run, with a row for each.
-
-        An array hands out its rows five times as fast as arrays can be made one by one.
-        """
-        blocks = []
-        for (dtype, shape), count, start, _, step in self.runs:
-            blocks.append((first := _ndarray(shape, dtype, buffer, start), False))
-            if count >= LONG_RUN and step and 0 < len(shape) < MAX_DIMENSIONS:
-                strides = (step, *first.strides)
-                blocks[-1] = _ndarray((count, *shape), dtype, buffer, start, strides), True
-            elif count > 1:
-                for index in range(1, count):
-                    blocks.append((_ndarray(shape, dtype, buffer, start + index * step), False))
-        return blocks
-
     def views(self, buffer: Array) -> list[Array]:
         """Return the arrays, over a buffer of at least `nbytes` that each keeps alive."""
-        return arrays_of(self.blocks(buffer))
+        return views_of(self.runs, buffer)
 
     def encode(self) -> bytes:
         numbers: dict[Spec, int] = {}
@@ -107,17 +83,6 @@ class Layout:
                 raise ValueError("a run is out of range")
             runs.append((specs[pick], count))
         return cls(runs)
-
-
-def views_of(specs: Sequence[Spec], buffer: Array) -> list[Array]:
-    """The fast twin of `Layout.of(specs).views(buffer)`, for the few arrays of most calls."""
-    if len(specs) >= LONG_RUN:
-        return Layout.of(specs).views(buffer)
-    views, start = [], 0
-    for dtype, shape in specs:
-        views.append(view := _ndarray(shape, dtype, buffer, start))
-        start += view.nbytes + ALIGNMENT - 1 & -ALIGNMENT
-    return views
 
 
 def with_room(nbytes: int) -> int:
@@ -146,13 +111,3 @@ def is_shape(shape: Any, dtype: np.dtype[Any]) -> bool:
         # It refuses an absurd size even beside a zero.
         and prod(filter(None, shape)) * (dtype.itemsize or 1) <= sys.maxsize
     )
-
-
-def arrays_of(blocks: list[tuple[Array, bool]]) -> list[Array]:
-    arrays: list[Array] = []
-    for block, is_run in blocks:
-        if is_run:
-            arrays.extend(block)
-        else:
-            arrays.append(block)
-    return arrays

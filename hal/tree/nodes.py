@@ -1,50 +1,16 @@
-"""A tree's structure without its leaves.
-
-A node is ARRAY, VALUE, or a container: (kind, keys, children). `kind` is one of the four names
-below, or the class of a namedtuple or dataclass, whose fields are then the `keys`. `children` is a
-sequence of nodes; a run of leaves is a string, so that wide containers need no Python loop. Nodes
-are hashable, and equal when their structures are.
-"""
+"""Finding one's way in a tree's structure: paths, parts, and how two structures differ."""
 
 import reprlib
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, islice
-from typing import Any, TypeAlias
+from typing import Any
 
 from hal._checks import did_you_mean
+from hal._native.terms import ARRAY, DICT, ORDERED_DICT, Node, step
 from hal.errors import NotFoundError
 
-Node: TypeAlias = str | tuple[Any, Any, Any]
-
-ARRAY = "a"
-VALUE = "v"
-DICT = "dict"
-ORDERED_DICT = "ordered"
-LIST = "list"
-TUPLE = "tuple"
 _MAPPINGS = (DICT, ORDERED_DICT)
-KEY_TYPES = frozenset((str, int))
 _MOST_HINTS = 1000
-MAX_DEPTH = 100
-#: Leaves and containers, but for the root. One that appears twice counts twice.
-MAX_ITEMS = 1 << 22
-#: Of a packed tree's keys and structure, and again of its leaves that are not arrays.
-MAX_METADATA_BYTES = 1 << 30
-
-
-def check_metadata(subject: str, nbytes: int) -> None:
-    if nbytes > MAX_METADATA_BYTES:
-        raise ValueError(
-            f"{subject} take over {MAX_METADATA_BYTES:,} bytes, the limit for a tree's metadata. "
-            "Put large data in arrays, as np.frombuffer does."
-        )
-
-
-def step(kind: Any, keys: Any, index: int) -> str:
-    """How a user would reach a container's child: `[0]`, `['key']` or `.field`."""
-    if isinstance(kind, type):
-        return f".{keys[index]}"
-    return f"[{index if keys is None else keys[index]!r}]"
 
 
 def descend(node: Node, tree: Any, path: Sequence[str | int], label: str) -> Any:

@@ -1,18 +1,15 @@
 """Putting a tree together, and the outline: all that this takes besides the leaves."""
 
-import sys
-from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Sequence
 from operator import length_hint
-from typing import Any, TypeAlias
+from typing import Any
 
-from hal.tree.arrays import to_torch
-from hal.tree.flatten import Flat
-from hal.tree.nodes import (
+from hal._native import build
+from hal._native.terms import (
     ARRAY,
     DICT,
     KEY_TYPES,
+    KEYS,
     LIST,
     MAX_DEPTH,
     MAX_ITEMS,
@@ -22,98 +19,32 @@ from hal.tree.nodes import (
     Node,
     check_metadata,
 )
-from hal.tree.records import describe_class, resolve_class
+from hal.tree.arrays import to_torch
+from hal.tree.flatten import Flat
+from hal.tree.records import check_class, check_keys, describe_class, maker_of, resolve_class
 from hal.tree.text import from_json, to_json
-
-#: Takes what it needs from the arrays and the values, and returns a subtree.
-_Builder: TypeAlias = Callable[[Iterator[Any], Iterator[Any]], Any]
-_Assembler: TypeAlias = Callable[[list[Any], Iterable[Any]], Any]
 
 
 class Outline:
-    __slots__ = ("build", "node", "ties")
+    __slots__ = ("node", "ties", "torch")
 
     def __init__(self, node: Node, ties: Sequence[int] | None, torch: Sequence[int] = ()) -> None:
-        self.node = node
-        self.ties = ties
-        #: Given the distinct arrays, in a list that it may change, and the values: the tree.
-        self.build = (ties is None and not torch and _shortcut(node)) or _assembler(
-            node, ties, torch
-        )
+        self.node, self.ties, self.torch = node, ties, torch
 
-
-def _assembler(node: Node, ties: Sequence[int] | None, torch_leaves: Sequence[int]) -> _Assembler:
-    builder = _builder(node)
-
-    def assemble(arrays: list[Any], values: Iterable[Any]) -> Any:
-        if ties is not None:
-            arrays = [arrays[index] for index in ties]
-        if torch_leaves:
+    def build(self, arrays: list[Any], values: list[Any]) -> Any:
+        """Return the tree, given its distinct arrays in a list that may be changed."""
+        leaves = arrays if self.ties is None else list(map(arrays.__getitem__, self.ties))
+        if self.torch:
             import torch
 
-            sources = {id(arrays[index]): arrays[index] for index in torch_leaves}
+            sources = {id(leaves[index]): leaves[index] for index in self.torch}
             tensors = {key: to_torch(array, torch) for key, array in sources.items()}
-            for index in torch_leaves:
-                arrays[index] = tensors[id(arrays[index])]
-        return builder(iter(arrays), iter(values))
-
-    return assemble
+            for index in self.torch:
+                leaves[index] = tensors[id(leaves[index])]
+        return build(self.node, leaves, values, maker_of)
 
 
-def _shortcut(node: Node) -> _Assembler | None:
-    """The same as `_assembler`, for one array or one container of them, as most calls carry."""
-    if node == ARRAY:
-        return lambda arrays, values: arrays[0]
-    if isinstance(node, tuple) and isinstance(node[2], str) and VALUE not in node[2]:
-        make = _maker(node[0], node[1])
-        return lambda arrays, values: make(arrays)
-    return None
-
-
-def _builder(node: Node) -> _Builder:
-    if isinstance(node, str):
-        return _next_array if node == ARRAY else _next_value
-    kind, keys, children = node
-    make = _maker(kind, keys)
-    if isinstance(children, str) and VALUE not in children:
-        count = len(children)
-        return lambda arrays, values: make(islice(arrays, count))
-    parts = [_builder(child) for child in children]
-    return lambda arrays, values: make([part(arrays, values) for part in parts])
-
-
-def _next_array(arrays: Iterator[Any], values: Iterator[Any]) -> Any:
-    return next(arrays)
-
-
-def _next_value(arrays: Iterator[Any], values: Iterator[Any]) -> Any:
-    return next(values)
-
-
-def _maker(kind: Any, keys: Any) -> Callable[[Iterable[Any]], Any]:
-    if keys is None:
-        return list if kind == LIST else tuple
-    if isinstance(kind, str):
-        mapping = dict if kind == DICT else OrderedDict
-        return lambda children: mapping(zip(keys, children))
-    # As with pickle, no __init__ runs: it may take other arguments, or change the fields.
-    if issubclass(kind, tuple):
-        return lambda children: tuple.__new__(kind, children)
-
-    # Nor does its __new__, unless it extends a built-in type, which needs its own.
-    plain = all(base is object or base.__module__ != "builtins" for base in kind.__mro__)
-
-    def make_dataclass(children: Iterable[Any]) -> Any:
-        record = object.__new__(kind) if plain else kind.__new__(kind)
-        for name, child in zip(keys, children):
-            object.__setattr__(record, name, child)
-        return record
-
-    return make_dataclass
-
-
-def encode_outline(flat: Flat, for_worker: bool) -> bytes:
-    """`for_worker` adds what only calls use: pickled classes, and which leaves were torch's."""
+def encode_outline(flat: Flat) -> bytes:
     classes: dict[type, int] = {}
     key_bytes = 0
 
@@ -123,25 +54,25 @@ def encode_outline(flat: Flat, for_worker: bool) -> bytes:
             return node
         kind, keys, children = node
         if keys:  # before the text is made, since one long key may appear a million times
-            check_metadata("The keys", key_bytes := key_bytes + sum(map(length_hint, keys)))
+            check_metadata(KEYS, key_bytes := key_bytes + sum(map(length_hint, keys)))
         if isinstance(kind, type):
             kind = classes.setdefault(kind, len(classes))
         return kind, keys, children if isinstance(children, str) else list(map(encode, children))
 
     document = {"tree": encode(flat.node)}
     if classes:
-        document["classes"] = [describe_class(cls, for_worker) for cls in classes]
+        document["classes"] = [describe_class(cls, pickled=False) for cls in classes]
     if flat.ties is not None:
         document["ties"] = flat.ties
-    if flat.torch and for_worker:
-        document["torch"] = flat.torch
     return to_json(document)
 
 
-def decode_outline(data: bytes, allow_pickle: bool, is_call: bool) -> tuple[Outline, int, int]:
+def decode_outline(data: bytes, allow_pickle: bool) -> tuple[Outline, int, int]:
     """Check an outline from outside. Return it, with how many arrays and values it needs."""
     document = from_json(data)
     descriptions = document.get("classes", [])
+    for description in descriptions:
+        check_class(description)
     kinds = [resolve_class(description, allow_pickle) for description in descriptions]
     leaves: list[str] = []
 
@@ -167,8 +98,7 @@ def decode_outline(data: bytes, allow_pickle: bool, is_call: bool) -> tuple[Outl
         if kind in (DICT, ORDERED_DICT):
             return kind, keys, children
         _check_indices([kind], len(kinds))
-        if descriptions[kind]["form"] == "namedtuple" and keys != descriptions[kind]["fields"]:
-            raise ValueError("a namedtuple's keys are not its fields")
+        check_keys(descriptions[kind], keys)
         return kinds[kind], keys, children
 
     node = decode(document["tree"], 0)
@@ -177,18 +107,15 @@ def decode_outline(data: bytes, allow_pickle: bool, is_call: bool) -> tuple[Outl
     array_count, value_count = codes.count(ARRAY), codes.count(VALUE)
     if array_count + value_count != len(codes):
         raise ValueError("a leaf is of an unknown kind")
-    ties, torch = document.get("ties"), document.get("torch", ())
-    if torch and not is_call:
+    if document.get("torch"):
         raise ValueError("it asks for torch to be imported")
-    _check_indices(torch, array_count)
-    if not (allow_pickle or "torch" in sys.modules):
-        torch = ()
+    ties = document.get("ties")
     if ties is not None:
         if len(ties) != array_count:
             raise ValueError("there are more or fewer ties than array leaves")
         array_count = len(set(ties))
         _check_indices(ties, array_count)
-    return Outline(node, ties, torch), array_count, value_count
+    return Outline(node, ties), array_count, value_count
 
 
 def _check_indices(indices: Any, count: int) -> None:

@@ -1,4 +1,4 @@
-"""The packed form of a tree, the same in a bundle and in a call.
+"""The packed form of a tree in a bundle.
 
 Four sections lie end to end: the arrays, the outline, the layout and the values.
 """
@@ -7,11 +7,11 @@ import struct
 from collections.abc import Iterable
 from typing import Any
 
+from hal._native.terms import KEYS, MalformedError, check_metadata
 from hal.errors import CorruptDataError
 from hal.tree.arrays import Array
 from hal.tree.flatten import Flat
 from hal.tree.layout import Layout, Spec
-from hal.tree.nodes import check_metadata
 from hal.tree.outline import decode_outline, encode_outline
 from hal.tree.values import decode_values
 
@@ -32,16 +32,16 @@ class Plan:
 
     __slots__ = ("description", "layout", "sizes")
 
-    def __init__(self, flat: Flat, specs: Iterable[Spec], for_worker: bool) -> None:
+    def __init__(self, flat: Flat, specs: Iterable[Spec]) -> None:
         self.layout = Layout.of(specs)
         try:
             layout = self.layout.encode()
         except TypeError:
             flat.check_dtypes()  # to name the leaf
             raise
-        outline = encode_outline(flat, for_worker)
+        outline = encode_outline(flat)
         self.description = outline + layout
-        check_metadata("The keys, dtypes and shapes", len(self.description))
+        check_metadata(KEYS, len(self.description))
         #: Of the arrays, the outline and the layout.
         self.sizes = (self.layout.nbytes, len(outline), len(layout))
 
@@ -51,28 +51,19 @@ class Description:
 
     __slots__ = ("_subject", "layout", "outline", "value_count")
 
-    def __init__(
-        self,
-        subject: str,
-        outline: bytes,
-        layout: bytes,
-        allow_pickle: bool,
-        is_call: bool = False,
-    ) -> None:
+    def __init__(self, subject: str, outline: bytes, layout: bytes, allow_pickle: bool) -> None:
         self._subject = subject
         try:
             self.layout = Layout.decode(layout)
-            self.outline, array_count, self.value_count = decode_outline(
-                outline, allow_pickle, is_call
-            )
+            self.outline, array_count, self.value_count = decode_outline(outline, allow_pickle)
             if array_count != self.layout.count:
                 raise ValueError(f"it has {self.layout.count} arrays, not {array_count}")
         except MALFORMED as error:
             raise self.damaged(error) from error
 
-    def blocks(self, buffer: Array) -> list[tuple[Array, bool]]:
+    def views(self, buffer: Array) -> list[Array]:
         try:
-            return self.layout.blocks(buffer)
+            return self.layout.views(buffer)
         except (OverflowError, ValueError) as error:  # an empty array with an absurd dimension
             raise self.damaged(error) from error
 
@@ -86,5 +77,9 @@ class Description:
         return values
 
     def damaged(self, error: Exception) -> CorruptDataError:
-        reason = error if type(error) is ValueError else repr(error)
-        return CorruptDataError(f"{self._subject} has a description that is not valid: {reason}.")
+        return damaged(self._subject, error)
+
+
+def damaged(subject: str, error: Exception) -> CorruptDataError:
+    reason = error if type(error) in (ValueError, MalformedError) else repr(error)
+    return CorruptDataError(f"{subject} has a description that is not valid: {reason}.")

@@ -1,4 +1,4 @@
-"""The classes of namedtuples and dataclasses: naming one, and finding it again elsewhere."""
+"""The classes of namedtuples and dataclasses: naming one, finding it again, making instances."""
 
 import binascii
 import collections
@@ -8,10 +8,11 @@ import importlib
 import os
 import sys
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
+from hal._native.terms import DICT, Maker
 from hal.errors import HalError
-from hal.tree.nodes import DICT
 
 # A class that its name does not lead to, such as a function's local one, is known by a token.
 _by_token: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDictionary()
@@ -32,21 +33,29 @@ def describe_class(cls: type, pickled: bool) -> dict[str, Any]:
 
         try:
             description["pickle"] = binascii.b2a_base64(cloudpickle.dumps(cls)).decode()
-        except Exception as error:
-            raise TypeError(
-                f"The class {cls.__qualname__} cannot be sent to another process: {error}. "
-                "Define it in a module that can be imported."
-            ) from error
+        except Exception as error:  # which matters only to a receiver that has to unpickle it
+            description["unpicklable"] = str(error)
     return description
+
+
+def check_class(description: Any) -> None:
+    """For a description from outside."""
+    module, name, form, fields = (description[key] for key in ("module", "name", "form", "fields"))
+    words = module, name, description.get("token", ""), *fields
+    if form not in ("namedtuple", "dataclass") or set(map(type, words)) != {str}:
+        raise ValueError("a class is described wrongly")
+
+
+def check_keys(description: dict[str, Any], keys: list[str | int]) -> None:
+    if description["form"] == "namedtuple" and keys != description["fields"]:
+        raise ValueError("a namedtuple's keys are not its fields")
+    if len(set(keys)) != len(keys):
+        raise ValueError("a key is repeated")
 
 
 def resolve_class(description: dict[str, Any], allow_pickle: bool) -> Any:
     """Return the kind of node to build: the class itself if it is to be had, or a stand-in."""
     module, name, form, fields = (description[key] for key in ("module", "name", "form", "fields"))
-    if form not in ("namedtuple", "dataclass") or {type(x) for x in (module, name, *fields)} != {
-        str
-    }:
-        raise ValueError("a class is described wrongly")
 
     def fits(cls: object) -> bool:
         return isinstance(cls, type) and _form(cls) == form and _fields(cls) == fields
@@ -61,6 +70,23 @@ def resolve_class(description: dict[str, Any], allow_pickle: bool) -> Any:
             _remember(cls, token)
         return cls
     return _stand_in(module, name, tuple(fields)) if form == "namedtuple" else DICT
+
+
+def maker_of(cls: Any, keys: Sequence[Any]) -> Maker:
+    """As with pickle, no __init__ runs: it may take other arguments, or change the fields."""
+    if issubclass(cls, tuple):
+        return functools.partial(tuple.__new__, cls)
+
+    # Nor does its __new__, unless it extends a built-in type, which needs its own.
+    plain = all(base is object or base.__module__ != "builtins" for base in cls.__mro__)
+
+    def make_dataclass(children: list[Any]) -> Any:
+        record = object.__new__(cls) if plain else cls.__new__(cls)
+        for name, child in zip(keys, children):
+            object.__setattr__(record, name, child)
+        return record
+
+    return make_dataclass
 
 
 def _form(cls: type) -> str | None:
@@ -92,6 +118,11 @@ def _lookup(module: str, name: str) -> Any:
 
 def _load(description: dict[str, Any]) -> Any:
     module, name = description["module"], description["name"]
+    if "unpicklable" in description:
+        raise TypeError(
+            f"The class {name} cannot be sent to another process: {description['unpicklable']}. "
+            "Define it in a module that can be imported."
+        )
     try:
         if "pickle" in description:
             import pickle

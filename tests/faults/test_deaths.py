@@ -180,7 +180,7 @@ def test_a_server_fails_its_calls_and_frees_its_name(shm_folder):
 def doom(tmp_path, monkeypatch):
     """Call it with a step, at whose hook the next process to be spawned dies."""
     (tmp_path / "sitecustomize.py").write_text(
-        "import hal.ipc.child, pathlib, signal\n"
+        "import hal.ipc.server.child, pathlib, signal\n"
         "from support.steps import signal_at\n"
         "if (order := pathlib.Path(__file__).with_name('step')).exists():\n"
         "    step = int(order.read_text())\n"

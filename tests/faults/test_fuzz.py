@@ -11,12 +11,12 @@ import threading
 
 import numpy as np
 import pytest
+from hal.ipc.link import CALL, CALL_ON, ERROR, RESULT, Link
+from hal.ipc.message import Message
 
 import hal
 from hal import config
-from hal.ipc.exceptions import describe_exception, rebuild_exception
-from hal.ipc.link import CALL, CALL_ON, ERROR, RESULT, Link
-from hal.ipc.message import Message
+from hal.ipc.wire.exceptions import describe_exception, rebuild_exception
 from hal.plugin import Descriptor, Export
 from hal.plugin.discovery import host_hooks
 from hal.tree.mappings import mapping_of
@@ -150,7 +150,7 @@ def test_a_damaged_reply_is_read_or_refused(rounds):
 def test_an_array_whose_strides_overflow_is_refused(spawn, monkeypatch):
     worker, array = spawn(), hal.shared_array(5, "u1")
     lie = np.lib.stride_tricks.as_strided(array, strides=(1 << 62,))
-    monkeypatch.setattr("hal.ipc.references.mapping_of", lambda _: mapping_of(array))
+    monkeypatch.setattr("hal.ipc.references.leaves.mapping_of", lambda _: mapping_of(array))
     with pytest.raises(hal.CorruptDataError, match="outside its memory"):
         worker.call("evaluate", "x[0].sum()", [lie])
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import hal
-from hal.tree.nodes import MAX_ITEMS, MAX_METADATA_BYTES
+from hal._native.terms import MAX_ITEMS, MAX_METADATA_BYTES
 from support.forging import forge, store
 from support.service import Service
 

@@ -5,8 +5,8 @@ import json
 import resource
 
 import pytest
-
 from hal.ipc.message import Message
+
 from support.processes import forked, status_bytes
 
 _NUMBERS = (0, 1, -1, 2, 7, 64, 255, 2**31, 2**32, 2**40, 2**62, 2**63, 2**64, -(2**63), 10**30)

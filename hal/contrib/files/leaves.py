@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from hal._native.terms import ARRAY, Node, step
 from hal.tree.flatten import Flat
-from hal.tree.nodes import ARRAY, Node, step
 
 
 class Leaf(NamedTuple):

@@ -15,8 +15,8 @@ from hal.contrib.onnx.session import STRINGS, Session, has_strings, signature_of
 from hal.contrib.onnx.specs import OnnxSpec, as_argument, as_array, check_shape, spec_from
 from hal.device.checks import as_shape
 from hal.errors import ClosedError, NotFoundError, RemoteError
-from hal.ipc.exceptions import as_own
-from hal.ipc.worker import Worker, spawn
+from hal.ipc.client.worker import Worker, spawn
+from hal.ipc.wire.exceptions import as_own
 from hal.shared.arrays import shared_array
 from hal.tree.arrays import Array, Shape
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from hal._native.terms import MAX_DEPTH
 from hal.device.operators.definition import Operator
 from hal.device.spec import TensorSpec
 from hal.device.tensor import Tensor
@@ -16,7 +17,6 @@ from hal.tree.arrays import Array, as_numpy
 from hal.tree.copying import pieces
 from hal.tree.dtypes import encode_dtype
 from hal.tree.flatten import Flat
-from hal.tree.nodes import MAX_DEPTH
 
 #: These are equal only if they mean the same. The key keeps a class alive, so its id is not reused.
 _EXACT = (type(None), int, str, bytes, enum.Enum, type, np.dtype, TensorSpec)

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from hal._native.terms import ALIGNMENT
 from hal.device.arranged import ArrangedTensor, extent, tensor_for
 from hal.device.context import Context
 from hal.device.spec import TensorSpec
 from hal.device.tensor import Claim, Tensor
 from hal.device.timeline import Timeline
 from hal.plugin import Kind
-from hal.tree.layout import ALIGNMENT
 
 if TYPE_CHECKING:
     from hal.device.device import Device

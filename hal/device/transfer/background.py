@@ -26,7 +26,6 @@ class Background:
     def start(self, timeline: Timeline, reads: Sequence[Span], work: Callable[[], Any]) -> Pending:
         """Do `work` after all that is now on a stream. Only later writes to `reads` wait for it."""
         context, future = self._context, Pending()
-        future.begin()
         if position.number != math.inf:  # all that comes after waits for the callback
             try:
                 finish(context, timeline)

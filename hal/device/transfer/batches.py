@@ -4,6 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeAlias
 
+from hal._native.terms import ALIGNMENT
 from hal.device import registered
 from hal.device.commands import checkpoint, pace, submit
 from hal.device.context import Block, Context, Span
@@ -14,7 +15,8 @@ from hal.device.timeline import Timeline
 from hal.device.transfer.allocation import SMALL_BYTES, packs
 from hal.plugin import Memory, Region
 from hal.tree.arrays import Array
-from hal.tree.layout import ALIGNMENT, Layout, spec_of
+from hal.tree.copying import copy_array
+from hal.tree.layout import Layout, spec_of
 
 #: A tensor in C order, and an array of its shape and dtype.
 Pair: TypeAlias = tuple[Tensor, Array]
@@ -28,7 +30,7 @@ def packer(layout: Layout, arrays: list[Array]) -> Access:
 
     def pack(memory: Any, at: int) -> None:
         for view, array in zip(layout.views(memory[at:]), arrays):
-            view[...] = array
+            copy_array(view, array)
 
     return pack
 
@@ -64,7 +66,7 @@ def read_all(context: Context, timeline: Timeline, pairs: Iterable[Pair]) -> Non
 
         def consume(view: Any, at: int, layout: Layout = layout, batch: _Batch = batch) -> None:
             for source, (_, array) in zip(layout.views(view[at:]), batch):
-                array[...] = source
+                copy_array(array, source)
 
         pending.append(((block, 0, layout.nbytes), consume))
         if len(pending) == _BATCHES_AHEAD:

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hal._native.terms import ARRAY, Node
 from hal.device.commands import joined
 from hal.device.context import Span
 from hal.device.stream import Stream
 from hal.device.tensor import Tensor
 from hal.device.transfer.matching import check_tensors
 from hal.tree.flatten import Flat
-from hal.tree.nodes import ARRAY, Node
 
 if TYPE_CHECKING:
     from hal.device.device import Device

@@ -2,25 +2,22 @@
 
 import os
 import socket
-import struct
 from collections.abc import Sequence
 
-from hal.errors import ClosedError, CorruptDataError, NotFoundError
+import hal
+from hal.errors import ClosedError, NotFoundError
 from hal.plugin import Descriptor, hookimpl
 from plughal_shm import system
-from plughal_shm.endpoints import Channel, Endpoint, Listener, gone
+from plughal_shm.lanes import gone
+from plughal_shm.listener import Listener
 from plughal_shm.nameplates import Nameplate, address_of
-
-#: What a pipe holds: the number of the descriptors sent beforehand or 0, whether the sender has a
-#: crowd of clients, and the message.
-_RECORD = struct.Struct("<I?251p")
-_RECORD_BYTES, _pack, _unpack = _RECORD.size, _RECORD.pack, _RECORD.unpack
+from plughal_shm.sockets import RING_MARK, Channel, Endpoint
 
 
 class ChannelHooks:
     @hookimpl
     def hal_listen(self, name: str | None) -> tuple[Listener, str]:
-        address = f"plughal-{os.urandom(12).hex()}"
+        address = f"plughal-{os.urandom(12).hex()}{RING_MARK * hal.compiled}"
         with system.explained("listen for other processes"):
             listener = Listener(address)
             if name is not None:
@@ -50,9 +47,7 @@ class ChannelHooks:
             try:
                 channel.socket.connect("\0" + address)
                 if channel.peer_pid() is not None:
-                    outgoing, incoming = _pipe(), _pipe()
-                    channel.use_pipes(incoming, outgoing)
-                    channel.send_descriptors([outgoing, incoming])
+                    channel.offer_lane(address)
                     return channel
             except (BlockingIOError, ClosedError, ConnectionRefusedError, ProcessLookupError):
                 pass
@@ -63,35 +58,29 @@ class ChannelHooks:
     def hal_send(self, channel: Channel, data: bytes, descriptors: Sequence[Descriptor]) -> None:
         number = channel.send_descriptors(descriptors) if descriptors else 0
         try:
-            if (
-                channel.write(
-                    _pack(number, channel.listener and channel.listener.is_in_a_crowd, data)
-                )
-                is None
-            ):
-                raise gone()
-        except ValueError:  # closed, as in a forked child
-            raise gone() from None
+            channel.lane.put(data, number)
+        except ValueError:
+            if channel.owned:
+                raise
+            raise gone() from None  # its pipe has just been closed by another thread
 
     @hookimpl
     def hal_recv(
         self, channel: Channel, timeout: float
     ) -> tuple[bytes, Sequence[Descriptor]] | None:
-        read = channel.read
         try:
-            record = read(_RECORD_BYTES)
+            record = channel.lane.take(timeout) or channel.wait(timeout)
         except ValueError:
+            if channel.owned:
+                raise
             raise gone() from None
-        if record is None and not (timeout and (record := channel.spin(read, _RECORD_BYTES))):
-            if not channel.sleep(timeout):
-                return None
-            if (record := read(_RECORD_BYTES)) is None:
-                raise gone()
-        try:
-            number, channel.is_in_a_crowd, data = _unpack(record)
-        except struct.error:
-            raise CorruptDataError("The other process sent a part of a message.") from None
-        return data, channel.receive_descriptors(number) if number else ()
+        if record is not None and record[1]:
+            return record[0], channel.receive_descriptors(record[1])
+        return record
+
+    @hookimpl
+    def hal_capacity(self, channel: Channel) -> int:
+        return int(channel.lane.capacity)
 
     @hookimpl
     def hal_hang_up(self, endpoint: Endpoint) -> None:
@@ -99,9 +88,3 @@ class ChannelHooks:
             # Closing alone would not tell the peer while some other process has a duplicate.
             endpoint.socket.shutdown(socket.SHUT_RDWR)
         endpoint.close()
-
-
-def _pipe() -> Descriptor:
-    one_end, other_end = os.pipe()
-    os.close(other_end)
-    return Descriptor(one_end)

@@ -24,15 +24,29 @@ class _SharedMemory(system.HostMemory):
         self.descriptor: Descriptor | None = None
 
 
-def allocate_shared(nbytes: int) -> Memory:
+def allocate_shared(nbytes: int, label: bytes = b"plughal") -> _SharedMemory:
     with system.explained("allocate shared memory", nbytes):
-        descriptor = system.memfd(b"plughal")
+        descriptor = system.memfd(label)
         # Reserve now: touching an unbacked page later would be SIGBUS, not an exception.
         os.posix_fallocate(descriptor.fileno(), 0, nbytes)
         fcntl.fcntl(descriptor, system.F_ADD_SEALS, system.SEAL_SHRINK | system.SEAL_GROW)
         memory = _SharedMemory(descriptor.fileno(), nbytes)
     memory.descriptor = descriptor
     return memory
+
+
+def map_shared(descriptor: int) -> Memory:
+    """Map what another process has allocated."""
+    try:
+        seals = fcntl.fcntl(descriptor, system.F_GET_SEALS)
+    except OSError:
+        seals = 0
+    nbytes = (status := os.fstat(descriptor)).st_size
+    # Unsealed, it could be cut short under our mapping. Unreserved, we would pay for its pages.
+    if not (seals & system.SEAL_SHRINK and 0 < nbytes <= status.st_blocks * 512):
+        raise CorruptDataError("The descriptor that arrived is not sealed shared memory.")
+    with system.explained("map shared memory", nbytes):
+        return _SharedMemory(descriptor, nbytes)
 
 
 def copy_at_fork(memory: Memory) -> Memory:
@@ -54,17 +68,7 @@ class ExchangeHooks:
                 "Shared memory arrived without its descriptor. "
                 "If this process has run out of them, raise `ulimit -n`."
             )
-        descriptor = export.descriptor.fileno()
-        try:
-            seals = fcntl.fcntl(descriptor, system.F_GET_SEALS)
-        except OSError:
-            seals = 0
-        nbytes = (status := os.fstat(descriptor)).st_size
-        # Unsealed, it could be cut short under our mapping. Unreserved, we would pay for its pages.
-        if not (seals & system.SEAL_SHRINK and 0 < nbytes <= status.st_blocks * 512):
-            raise CorruptDataError("The descriptor that arrived is not sealed shared memory.")
-        with system.explained("map shared memory", nbytes):
-            return _SharedMemory(descriptor, nbytes)
+        return map_shared(export.descriptor.fileno())
 
     @hookimpl
     def hal_lease(self, memory: _SharedMemory, nbytes: int) -> Bytes:

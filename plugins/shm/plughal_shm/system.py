@@ -116,7 +116,7 @@ def explained(action: str, nbytes: int = 0) -> Iterator[None]:
                 f"{message} Free some memory; or, if tens of thousands of bundles are open, close "
                 "some or raise vm.max_map_count."
             ) from error
-        if error.errno in (errno.EMFILE, errno.ENFILE):
+        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ETOOMANYREFS):
             message += " Close some files, or raise `ulimit -n`."
         if error.errno == errno.ENOSYS:
             message += " plughal needs Linux 5.3 or later."

@@ -1,0 +1,103 @@
+"""Objects that stay in the server, and the handles by which a client uses them."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
+
+from hal._checks import check_public
+from hal.errors import ClosedError
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+
+class Kept:
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __repr__(self) -> str:
+        return f"<hal.remote of a {type(self.value).__name__}>"
+
+
+def remote(value: object) -> Any:
+    """In a method's result: leave `value` in this process, and give the caller a `RemoteObject`."""
+    return Kept(value)
+
+
+class Token:
+    """An object's name on one link. Calls hold it, so it outlasts `release` until they are sent."""
+
+    __slots__ = ("ledger", "value")
+
+    def __init__(self, value: int, ledger: Any) -> None:
+        self.value, self.ledger = value, ledger
+
+    def __del__(self) -> None:
+        self.ledger.release(self.value)
+
+
+class RemoteObject:
+    """A handle to an object in a worker or a server. As an argument, it arrives as that object.
+
+    The object is let go when the handle is released or dropped, or its client closes or dies.
+    """
+
+    def __init__(self, token: Token, type_name: str, driver: Any, owner: object) -> None:
+        self._token: Token | None = token
+        self._type_name, self._driver = type_name, driver
+        self._owner = owner  # or dropping the worker would close it
+
+    @property
+    def proxy(self) -> Any:
+        """A stand-in for the object: `proxy.next(x)` is `call("next", x)`."""
+        return Proxy(self)
+
+    def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Run one of the object's public methods, and return its result."""
+        return self._driver.call(method, args, kwargs, self)
+
+    def submit(self, method: str, /, *args: Any, **kwargs: Any) -> "Future[Any]":
+        """Like `call`, but return a future as soon as the arguments have been copied."""
+        future: Future[Any] = self._driver.submit(method, args, kwargs, self)
+        return future
+
+    def release(self) -> None:
+        """Let the object go, after the calls that have been made already."""
+        self._token = self._owner = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A RemoteObject belongs to the client that got it, and cannot be pickled.")
+
+    def __repr__(self) -> str:
+        return f"<hal.RemoteObject {self._type_name}{', released' if self._token is None else ''}>"
+
+    def _live_token(self) -> Token:
+        if (token := self._token) is None:
+            raise ClosedError(f"The handle to a remote {self._type_name} has been released.")
+        return token
+
+
+class Proxy:
+    __slots__ = ("_callee",)
+
+    def __init__(self, callee: Any) -> None:
+        self._callee = callee
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        # Notebooks and pickle probe for private names, which must not turn into calls.
+        check_public(method)
+        return functools.partial(self._callee.call, method)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._callee.call("__call__", *args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<proxy of {self._callee!r}>"

@@ -1,0 +1,1 @@
+"""The serving side: a `session` for each client, in a named `server` or a worker (`child`)."""

@@ -1,0 +1,1 @@
+"""Carrying messages between two processes: slots, the signals that announce them, exceptions."""

@@ -1,0 +1,54 @@
+"""Signals: the few bytes that go through a channel to announce each message.
+
+A signal repeats its sender's whole state (what it has read, leases and owns) instead of reporting
+changes. So one that is lost, to Ctrl-C at the wrong moment, is made good by the next.
+
+| field | meaning |
+| --- | --- |
+| `number` | the call that it makes or answers |
+| `sequence`, `index` | which of the sender's messages it announces, and that message's slot |
+| `seen` | the last of the receiver's messages that the sender has read |
+| `masks` | two of equal size: the sender's slots that exist, and the receiver's that it leases |
+| `epoch` | when it changes, the receiver replaces its slots, since word of one may have been lost |
+| `token` | the slot's export token, if the slot is new |
+| `name` | the method's name, or a few words |
+"""
+
+from hal._native import Signal
+
+#: Requests. CALL_ON is a call of its first argument's method. A PING never waits for a thread.
+START, CALL, CALL_ON, PING = range(4)
+#: Replies. A PONG's tree is the list of the client's calls that have yet to be answered.
+RESULT, ERROR, PONG = range(4, 7)
+#: The rest have no slot. FAILED is a message that could not be written or read, and an exception
+#: stands in for its tree. WITHDRAWN is a call that was taken back before it began. WELCOME's number
+#: is how many calls the server takes at once. TRACE asks the serving side to join a trace.
+FAILED, WITHDRAWN, WELCOME, GOODBYE, TRACE = range(7, 12)
+#: Why a named server says goodbye.
+STOPPED, FULL, OUT_OF_DESCRIPTORS = range(3)
+
+#: The most that a method's name takes of a backend's 250 bytes.
+MAX_NAME_BYTES = 118
+#: How many calls a client sends ahead of those that the server's threads can be running.
+CALLS_AHEAD = 7
+#: What a channel may have to hold besides calls or their replies, such as pings.
+SPARE_SIGNALS = 8
+#: The most calls in flight on one link. With leases and pings, each needs one of 256 slots.
+MOST_CALLS = 224
+
+#: The flags: has the message a parcel, and is the first descriptor its slot's? The other bits are
+#: the protocol's version, since a server and its client may be of different releases.
+HAS_PARCEL, HAS_SLOT_DESCRIPTOR, VERSION = 1, 2, 2 << 2
+
+
+def heading_of(data: bytes) -> tuple[int | None, int, bytes]:
+    """Its kind, call number and name. The kind is None if it is cut short."""
+    signal = Signal()
+    return (signal.kind, signal.number, signal.name) if signal.decode(data) else (None, 0, b"")
+
+
+def trace_notice(key: int) -> bytes:
+    """The one signal that says nothing of its sender's state."""
+    signal = Signal()
+    signal.flags, signal.kind, signal.number = VERSION, TRACE, key
+    return signal.encode()

@@ -1,0 +1,200 @@
+"""Messages through shared memory, which a peer that is polling gets with no system call.
+
+Each direction is a ring of cells with one writer and one reader. A cell's stamp is written last,
+with release ordering, and says which message it holds. A reader that is about to sleep says so in
+the ring's header, and its writer then wakes it through a pipe. `lanes.Pipes` is the plain twin.
+
+The peer can write anything here at any time. No position or size is trusted for finding memory.
+"""
+
+cimport cython
+from cpython.buffer cimport PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
+from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.mem cimport PyMem_Free, PyMem_Malloc
+from libc.stdint cimport uint8_t, uint16_t, uint32_t
+from libc.string cimport memcpy
+from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+
+from hal.errors import ClosedError, CorruptDataError
+
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
+cdef extern from * nogil:
+    """
+    #define hal_load(place) __atomic_load_n(place, __ATOMIC_ACQUIRE)
+    #define hal_store(place, value) __atomic_store_n(place, value, __ATOMIC_RELEASE)
+    #define hal_fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
+    #if defined(__x86_64__)
+    #define hal_relax() __builtin_ia32_pause()
+    #elif defined(__aarch64__)
+    #define hal_relax() __asm__ __volatile__("yield")
+    #else
+    #define hal_relax()
+    #endif
+    """
+    uint16_t load16 "hal_load"(uint16_t*)
+    uint32_t load32 "hal_load"(uint32_t*)
+    void store16 "hal_store"(uint16_t*, uint16_t)
+    void store32 "hal_store"(uint32_t*, uint32_t)
+    void fence "hal_fence"()
+    void relax "hal_relax"()
+
+cdef enum:
+    CELLS = 256
+    MOST_BYTES = 250
+    IS_CROWDED = 0x100
+    LOOKS_PER_CLOCK = 16
+
+cdef struct Cell:
+    # The count of messages up to and including this one, modulo 65,536.
+    uint16_t stamp
+    uint16_t descriptors
+    # The size, and IS_CROWDED.
+    uint16_t form
+    char data[MOST_BYTES]
+
+# The reader writes these two. They lie apart, since the writer looks at the first for each message.
+cdef struct Track:
+    uint32_t is_asleep
+    char padding[124]
+    uint32_t taken
+    char more_padding[124]
+    Cell cells[CELLS]
+
+#: The size of the memory for both directions.
+NBYTES = 2 * sizeof(Track)
+
+
+@cython.final
+cdef class Ring:
+    cdef Py_buffer _memory
+    cdef Track* _outgoing
+    cdef Track* _incoming
+    # Messages written, of those how many the reader was last seen to have taken, and messages read.
+    cdef uint32_t _written, _known_taken, _read
+    cdef object _ring_bell, _hush_bell
+    cdef public double patience
+    cdef public bint has_paid, is_crowded, says_crowded
+
+    def __cinit__(self, memory, bint is_first, writer, reader):
+        """The two ends differ in `is_first`. The files are the pipes for waking."""
+        PyObject_GetBuffer(memory, &self._memory, PyBUF_WRITABLE)
+        if self._memory.len < NBYTES:
+            raise CorruptDataError("The other process sent too little memory for a channel.")
+        self._outgoing = <Track*>self._memory.buf + is_first
+        self._incoming = <Track*>self._memory.buf + (not is_first)
+        self._ring_bell, self._hush_bell = writer.write, reader.read
+
+    def __dealloc__(self):
+        PyBuffer_Release(&self._memory)
+
+    @property
+    def capacity(self):
+        return CELLS
+
+    def put(self, bytes data not None, uint16_t descriptors):
+        cdef Py_ssize_t size = len(data)
+        cdef Cell* cell = &self._outgoing.cells[self._written % CELLS]
+        if size > MOST_BYTES:
+            raise ValueError(f"A message may take {MOST_BYTES} bytes, not {size}.")
+        if self._written - self._known_taken >= CELLS:
+            self._known_taken = load32(&self._outgoing.taken)
+            if self._written - self._known_taken >= CELLS:
+                raise ClosedError("The other process has stopped reading.")
+        memcpy(cell.data, <const char*>data, size)
+        cell.descriptors, cell.form = descriptors, size | IS_CROWDED * self.says_crowded
+        self._written += 1
+        store16(&cell.stamp, self._written)
+        # With the fence in `doze`: either the reader sees this message, or we see that it sleeps.
+        fence()
+        # The flag is left set, so that Ctrl-C just here cannot cost later messages their bell.
+        if load32(&self._outgoing.is_asleep):
+            self._ring_bell(b"!")
+
+    def take(self, double timeout):
+        cdef Wanted wanted = self._wanted()
+        cdef Cell* cell = &self._incoming.cells[self._read % CELLS]
+        cdef uint16_t form, descriptors
+        if load16(wanted.place) != wanted.stamp:
+            if not _spin(&wanted, 1, min(timeout, self.patience), self.is_crowded):
+                return None
+            self.has_paid = True
+        form, descriptors = load16(&cell.form), load16(&cell.descriptors)
+        if form & ~IS_CROWDED > MOST_BYTES:
+            raise CorruptDataError("The other process sent a message that is too long.")
+        data = PyBytes_FromStringAndSize(cell.data, form & ~IS_CROWDED)
+        self.is_crowded = form & IS_CROWDED != 0
+        self._read += 1
+        store32(&self._incoming.taken, self._read)
+        return (data, descriptors) if descriptors else (data, ())
+
+    def doze(self):
+        cdef Wanted wanted = self._wanted()
+        store32(&self._incoming.is_asleep, 1)
+        fence()
+        return load16(wanted.place) != wanted.stamp
+
+    def wake(self):
+        store32(&self._incoming.is_asleep, 0)
+
+    def hush(self):
+        self._hush_bell(256)
+
+    cdef inline Wanted _wanted(self) noexcept:
+        return Wanted(&self._incoming.cells[self._read % CELLS].stamp, <uint16_t>(self._read + 1))
+
+
+def with_messages(list rings not None, double seconds, bint is_crowded):
+    """Poll for up to so long, and return the indices of the rings that have a message."""
+    cdef tuple held = tuple(rings)  # which another thread cannot free meanwhile
+    cdef Py_ssize_t count = len(held), index
+    cdef Wanted* wanted = <Wanted*>PyMem_Malloc(count * sizeof(Wanted))
+    if wanted == NULL:
+        raise MemoryError
+    try:
+        for index in range(count):
+            wanted[index] = (<Ring?>held[index])._wanted()
+        if not _has_come(wanted, count):
+            _spin(wanted, count, seconds, is_crowded)
+        return [index for index in range(count) if _has_come(wanted + index, 1)]
+    finally:
+        PyMem_Free(wanted)
+
+
+# Where the next message's stamp will be, and what it will be.
+cdef struct Wanted:
+    uint16_t* place
+    uint16_t stamp
+
+
+cdef inline bint _has_come(Wanted* wanted, Py_ssize_t count) noexcept nogil:
+    cdef Py_ssize_t index
+    for index in range(count):
+        if load16(wanted[index].place) == wanted[index].stamp:
+            return True
+    return False
+
+
+cdef bint _spin(Wanted* wanted, Py_ssize_t count, double seconds, bint is_crowded) noexcept:
+    cdef double end
+    cdef int look
+    if not seconds > 0:
+        return False
+    with nogil:
+        end = _now() + seconds
+        while _now() < end:
+            for look in range(LOOKS_PER_CLOCK):
+                if _has_come(wanted, count):
+                    return True
+                if is_crowded:
+                    sched_yield()
+                    break
+                relax()
+    return _has_come(wanted, count)
+
+
+cdef inline double _now() noexcept nogil:
+    cdef timespec time
+    clock_gettime(CLOCK_MONOTONIC, &time)
+    return time.tv_sec + 1e-9 * time.tv_nsec
