@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import hal
-from hal.ipc import inbox
+from hal.ipc.wire import slots
 from hal.testing.comparing import assert_same
 from support.processes import forked, run_python, slot_sizes, wait_until
 
@@ -164,7 +164,7 @@ def test_a_call_with_no_descriptor_to_spare_fails_alone():
 
 
 def test_large_results_are_leased_within_a_budget_and_then_copied(spawn, monkeypatch):
-    monkeypatch.setattr(inbox, "LEASE_BUDGET_BYTES", 3 << 20)
+    monkeypatch.setattr(slots, "LEASE_BUDGET_BYTES", 3 << 20)
     worker = spawn()
     kept = [worker.call("full", 100_000, number) for number in range(6)]
     assert [result.flags.owndata for result in kept] == [False] * 3 + [True] * 3
@@ -226,6 +226,7 @@ def test_a_queued_call_can_be_cancelled(spawn, tmp_path):
     worker = spawn()
     running = worker.submit("block", str(tmp_path))
     futures = [worker.submit("keep", number) for number in range(20)]
+    wait_until((tmp_path / "started").exists)
     assert not running.cancel()
     assert futures[15].cancel()
     (tmp_path / "go").touch()

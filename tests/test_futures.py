@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 
 import hal
+from hal.ipc.client.driver import REST_SECONDS
+from hal.ipc.client.supervisor import Supervisor
 from hal.plugin import hookimpl, wrap
 from support.interrupts import interrupted_runs
 from support.processes import wait_until
@@ -34,7 +36,7 @@ def stand_back(worker):
     def is_resting():
         worker.submit("sleep", 0.001).result()
         time.sleep(0.002)
-        return worker._client._is_resting
+        return worker._supervisor.is_resting
 
     wait_until(is_resting)
 
@@ -42,7 +44,17 @@ def stand_back(worker):
 @pytest.fixture
 def hurried(spawn, monkeypatch):
     """A worker whose supervisor stands back, however slow the machine."""
-    monkeypatch.setattr("hal.ipc.client.REST_SECONDS", 2)
+    nap = Supervisor._nap
+
+    def nap_longer(self, seconds):
+        self.is_resting = seconds == REST_SECONDS
+        try:
+            return nap(self, 2 if self.is_resting else seconds)
+        finally:
+            self.is_resting = False
+
+    monkeypatch.setattr(Supervisor, "is_resting", False, raising=False)
+    monkeypatch.setattr(Supervisor, "_nap", nap_longer)
 
     def start(**options):
         worker = spawn(**options)
@@ -79,9 +91,8 @@ def test_errors_callbacks_and_other_orders_go_through_the_supervisor(hurried):
 def test_asking_a_finished_future_does_not_keep_the_supervisor_from_the_rest(spawn):
     worker = spawn()
     (first := worker.submit("echo", 1)).result()
-    wanted_at = worker._client._wanted_at
-    assert (first.exception(), first.result()) == (None, 1)
-    assert worker._client._wanted_at == wanted_at
+    second = worker.submit("sleep", 0.05)
+    wait_until(lambda: (first.exception(), first.result(), second.done()) == (None, 1, True))
 
 
 def test_a_death_reaches_a_thread_that_is_reading_and_later_calls_go_on(hurried):

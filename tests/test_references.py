@@ -238,7 +238,7 @@ def test_a_server_that_was_left_cannot_overwrite_a_lent_tensor_later(tmp_path, i
             for _ in range(2):
                 client.call("keep", tensor)
             client.submit("swap", tensor, 7, str(gate))
-            client._client.timeout = 0.05
+            client._driver.timeout = 0.05
             with pytest.raises(hal.CallTimeoutError, match="still lent"):
                 client.call("keep", tensor)
             if is_held:
@@ -275,3 +275,13 @@ def test_kept_references_take_few_descriptors_and_mappings():
             rows = [worker.call("evaluate", "table[x]", row) for row in range(2000)]
             assert len(slot_sizes()) < 10
     """)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_shared_array_and_a_read_only_view_of_it_keep_their_own_flags(client, order):
+    array = hal.shared_array(4, "u1")
+    view = array.view()
+    view.flags.writeable = False
+    sent, flags = [array, view][::order], [True, False][::order]
+    assert client.call("evaluate", "[each.flags.writeable for each in x]", sent) == flags
+    assert [each.flags.writeable for each in client.call("echo", sent)] == flags

@@ -9,18 +9,22 @@ import pickle
 import signal
 import socket
 import textwrap
+import threading
 import time
 
-import numpy as np
 import pytest
 
 import hal
-from hal.ipc import calls, link
+from hal.ipc.client.text import failure_of
+from hal.ipc.references.carrier import ReferenceLink
+from hal.ipc.wire import signals
 from hal.plugin.discovery import host_hooks
+from hal.tree.messages import pack
 from support.processes import background_python, forked, run_python, slot_sizes, wait_until
 from support.service import Service
 
 MIB = 1 << 20
+CALL_HEADING = bytes([signals.VERSION, signals.CALL, 0, 0, 0])
 CLIENT = """
 client = hal.connect("service")
 {}
@@ -190,7 +194,7 @@ def test_a_late_reply_is_dropped_and_the_connection_goes_on(tmp_path, threads):
             client.call("block", str(tmp_path), "late")
         assert all(isinstance(future.exception(), hal.CallTimeoutError) for future in futures)
         (tmp_path / "go").touch()
-        client._client.timeout = 60  # so that a slow machine does not fail the next
+        client._driver.timeout = 60  # so that a slow machine does not fail the next
         assert client.call("echo", "fresh") == "fresh"
         client.close()
 
@@ -221,7 +225,7 @@ def test_a_client_that_stalls_as_it_connects_holds_up_nobody(server):
             assert client.proxy(1) == 2
 
 
-@pytest.mark.parametrize("garbage", [b"", b"\xff" * 100, b"\x04\x01" + b"\xff" * 100])
+@pytest.mark.parametrize("garbage", [b"", b"\xff" * 100, CALL_HEADING + b"\xff" * 100])
 def test_a_client_that_sends_nonsense_harms_only_itself(server, garbage):
     hooks = host_hooks()
     with hal.connect("service") as client:
@@ -271,15 +275,21 @@ def test_a_client_too_many_is_told_so_and_may_come_back():
             assert later.proxy(1) == 2
 
 
-def test_the_server_itself_refuses_private_methods_and_pickles(server, monkeypatch):
-    with hal.connect("service") as client:
-        monkeypatch.setattr(calls, "_encode_name", str.encode)
-        for name in ("_private", "__reduce__", "__init__"):
+def test_the_server_itself_refuses_private_methods_and_pickles(server):
+    hooks = host_hooks()
+    link = ReferenceLink(hooks, hooks.hal_connect(server._address), "the server", False)
+
+    def error_for(kind, name, tree):
+        slot = link.write(pack(tree, "arguments"), None, ())
+        link.send(kind, slot.sequence, name, slot)
+        return failure_of(link.receive(60))
+
+    with contextlib.closing(link):
+        for name in (b"_private", b"__reduce__", b"__init__"):
             with pytest.raises(AttributeError, match="only public methods"):
-                client.call(name)
-        monkeypatch.setattr(calls.Call, "kind", link.START)
+                raise error_for(signals.CALL, name, ())
         with pytest.raises(hal.CorruptDataError, match="unknown kind"):
-            client.call("echo", np.frombuffer(pickle.dumps((print, (), {})), "u1"))
+            raise error_for(signals.START, b"", pickle.dumps((print, (), {})))
 
 
 def test_another_users_process_is_turned_away(monkeypatch):
@@ -354,3 +364,47 @@ def test_a_child_that_a_method_forks_can_be_terminated():
         client.call("execute", "p = ForkProcess(target=time.sleep, args=(600,))")
         client.call("execute", "p.start(); time.sleep(0.2); p.terminate(); p.join()")
         assert client.call("evaluate", "p.exitcode") == -signal.SIGTERM
+
+
+def test_one_connection_can_keep_every_thread_busy():
+    class Meeting:
+        barrier = threading.Barrier(64)
+
+        def meet(self):
+            return self.barrier.wait(30)
+
+    with hal.Server(Meeting(), "service", threads=64).start(), hal.connect("service") as client:
+        futures = [client.submit("meet") for _ in range(64)]
+        assert sorted(future.result() for future in futures) == list(range(64))
+        with concurrent.futures.ThreadPoolExecutor(64) as pool:
+            assert sorted(pool.map(client.call, ["meet"] * 64)) == list(range(64))
+
+
+def test_a_class_that_cannot_be_pickled_goes_to_a_server_that_would_not_load_it():
+    code = """
+        import dataclasses, threading
+
+        @dataclasses.dataclass
+        class Batch:
+            size: int
+            lock = threading.Lock()
+
+        with hal.connect("service") as client:
+            print(client.call("evaluate", "repr(x)", Batch(3)))
+    """
+    with served():
+        assert run_python(code) == "{'size': 3}\n"
+
+
+def test_a_server_that_runs_out_of_descriptors_names_the_limit_and_goes_on():
+    prelude = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))"
+    with served("max_clients=1000", prelude) as (_, first):
+        with contextlib.ExitStack() as stack:
+            clients = [first]
+            with pytest.raises(hal.ClosedError, match=r"limit of 128 open files.*ulimit -n"):  # noqa: PT012
+                while len(clients) < 128:
+                    clients.append(stack.enter_context(hal.connect("service")))
+            assert len(clients) > 10
+            assert [client.proxy(1) for client in clients] == [2] * len(clients)
+        with hal.connect("service") as later:
+            assert later.proxy(1) == 2

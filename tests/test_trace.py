@@ -195,7 +195,7 @@ def test_a_call_that_is_lost_to_ctrl_c_gives_its_track_up(path, spawn):
     with hal.trace(path):
         with hal.plugin.wrap(Interrupt()), pytest.raises(KeyboardInterrupt):
             worker.call("forget")
-        wait_until(lambda: worker._client.survey() == (False, False))
+        wait_until(lambda: worker._driver.survey() == (False, False))
         worker.call("pid")
     timeline = Timeline(path)
     assert timeline.on("calls made 1") == ["forget", "pid", "reply"]

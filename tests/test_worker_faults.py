@@ -283,7 +283,7 @@ def test_ctrl_c_at_every_step_of_a_call_leaves_the_worker_usable(spawn, method, 
                 raise KeyboardInterrupt
 
         if setting == "in new slots":
-            worker._client._link.shed_slots()
+            worker._supervisor._link.shed_slots()
         elif setting == "behind a submit":
             worker.submit("sleep", 0.01)
         sent = np.full(20_000, -1)
@@ -296,7 +296,7 @@ def test_ctrl_c_at_every_step_of_a_call_leaves_the_worker_usable(spawn, method, 
         except KeyboardInterrupt:
             pass
         # It must settle with no further call, or a timeout would kill a worker that is idle.
-        wait_until(lambda: worker._client.survey() == (False, False))
+        wait_until(lambda: worker._driver.survey() == (False, False))
         kept = [*kept[-2:], (step, worker.call("echo", np.full(20_000, step)))]
         assert all(set(array) == {number} for number, array in kept)
     assert step > 20
