@@ -11,19 +11,19 @@ import threading
 
 import numpy as np
 import pytest
-from hal.ipc.link import CALL, CALL_ON, ERROR, RESULT, Link
-from hal.ipc.message import Message
 
 import hal
 from hal import config
 from hal.ipc.wire.exceptions import describe_exception, rebuild_exception
+from hal.ipc.wire.signals import CALL, CALL_ON, ERROR, RESULT
 from hal.plugin import Descriptor, Export
 from hal.plugin.discovery import host_hooks
 from hal.tree.mappings import mapping_of
+from hal.tree.messages import pack
 from plughal_shm import system
 from support import fuzzing
 from support.forging import forge, store
-from support.fuzzing import damage_bytes, damage_json, in_little_memory, send_forged
+from support.fuzzing import ForgingLink, damage_bytes, damage_json, in_little_memory, send_forged
 from support.processes import TESTS
 from support.trees import Layer, Point
 from support.variants import parameters, prepare
@@ -57,7 +57,7 @@ def test_a_damaged_bundle_is_read_or_refused(shm_folder, rounds):
     ]
 
     def fuzz():
-        for _ in range(rounds):
+        for _ in fuzzing.each_round(rounds):
             store(shm_folder, chance.choice(forgeries)())
             try:
                 read_all(hal.attach("stored"))
@@ -89,22 +89,22 @@ def test_a_damaged_request_harms_only_its_call_or_its_client(rounds, caplog):
 
     def outcome_of(link, tree):
         kind = chance.choice((CALL,) * 9 + (CALL_ON,))
-        message = send_forged(link, kind, 0, b"read", (tree,), chance)
+        references = send_forged(link, kind, 0, b"read", (tree,), chance)
         try:
-            kind, _, _, reply = link.receive(30)
+            reply = link.receive(30)
         except hal.ClosedError:
             return "dropped"
         finally:
-            del message
-        if kind == ERROR:
-            assert not reply["own"] or isinstance(rebuild_exception(reply), hal.HalError), reply
-        return "read" if kind == RESULT else "refused"
+            del references
+        if reply.kind == ERROR and reply.tree["own"]:
+            assert isinstance(rebuild_exception(reply.tree), hal.HalError), reply.tree
+        return "read" if reply.kind == RESULT else "refused"
 
     def fuzz():
         trees = typical_trees()
         with hal.Server(Reader(), "reader").start() as server, hal.connect("reader") as other:
-            for _ in range(rounds):
-                link = Link(hooks, hooks.hal_connect(server._address), "the server", False)
+            for _ in fuzzing.each_round(rounds):
+                link = ForgingLink(hooks, hooks.hal_connect(server._address), is_server=False)
                 with contextlib.closing(link):
                     outcomes[outcome_of(link, chance.choice(trees))] += 1
                 assert other.call("read", 1, 2) == 2
@@ -121,18 +121,18 @@ def test_a_damaged_reply_is_read_or_refused(rounds):
     def reply(listener, trees):
         while (channel := hooks.hal_accept(listener, None, 30)) is None:
             pass
-        with contextlib.closing(Link(hooks, channel, "a client", True)) as link:
-            number = link.receive(30)[1]
+        with contextlib.closing(ForgingLink(hooks, channel, is_server=True)) as link:
+            number = link.receive(30).number
             if chance.random() < 0.3:
-                message = Message(fuzzing.damage_document(report, chance), "error")
-                link.send(ERROR, number, b"", message, link.write(message))
+                packed = pack(fuzzing.damage_document(report, chance), "error")
+                link.send(ERROR, number, b"", link.write(packed, None, ()))
             else:
                 send_forged(link, RESULT, number, b"", chance.choice(trees), chance)
 
     def fuzz():
         trees = [*typical_trees(), [hal.remote(1), hal.remote(2)]]
         listener, _ = hooks.hal_listen("liar")
-        for _ in range(rounds):
+        for _ in fuzzing.each_round(rounds):
             (server := threading.Thread(target=reply, args=(listener, trees))).start()
             with hal.connect("liar") as client:
                 try:
