@@ -35,6 +35,10 @@ class OptionalBuild(build_ext):
     def build_extensions(self) -> None:
         from Cython.Build import cythonize
 
+        # Translating takes half a minute, which a machine with no compiler is spared.
+        self.mkpath(self.build_temp)
+        (probe := Path(self.build_temp, "probe.c")).write_text("#include <Python.h>\n")
+        self.compiler.compile([str(probe)], output_dir=self.build_temp)
         for extension in self.extensions:
             # Cython must know a typed module by its own name, and not by where it is kept.
             (source,) = extension.sources

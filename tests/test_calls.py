@@ -16,7 +16,7 @@ from numpy.testing import assert_array_equal
 import hal
 from hal.ipc.wire import slots
 from hal.testing.comparing import assert_same
-from support.processes import forked, run_python, slot_sizes, wait_until
+from support.processes import forked, mapped_slots, run_python, slot_sizes, wait_until
 
 #: Counts of int64: copied out of the slot, and leased in it.
 SIZES = pytest.mark.parametrize("count", [100, 100_000], ids=["small", "large"])
@@ -173,25 +173,25 @@ def test_large_results_are_leased_within_a_budget_and_then_copied(spawn, monkeyp
 
 
 def test_slots_are_reused_grow_shrink_and_go(spawn):
-    before = len(slot_sizes())
+    before = mapped_slots()
     worker = spawn()
     for count in range(1000, 400_000, 4000):
         assert len(worker.call("echo", np.ones(count))) == count
-    assert len(slot_sizes()) - before <= 8
+    assert len(slot_sizes(besides=before)) <= 8
     assert max(slot_sizes(worker.pid)) > 3_000_000
     for _ in range(2100):
         worker.call("echo", 0)
     assert max(slot_sizes(worker.pid)) == 64 << 10
     worker.close()
-    assert len(slot_sizes()) == before
+    assert slot_sizes(besides=before) == []
 
 
 def test_a_finished_future_holds_no_slot(spawn):
-    before = len(slot_sizes())
+    before = mapped_slots()
     worker = spawn()
     future = worker.submit("evaluate", "len(x)", np.ones(100_000))
     worker.close()
-    assert (future.result(), len(slot_sizes())) == (100_000, before)
+    assert (future.result(), slot_sizes(besides=before)) == (100_000, [])
 
 
 def test_threads_share_a_worker(shared_worker):
@@ -272,21 +272,21 @@ def test_a_stuck_or_exiting_callback_holds_up_no_call_and_no_timeout(spawn, tmp_
 
 def test_an_idle_worker_gives_large_slots_back(spawn, monkeypatch):
     monkeypatch.setattr("hal.ipc.client.supervisor._IDLE_SECONDS", 0.2)
-    before = sum(slot_sizes())
+    before = mapped_slots()
     worker = spawn()
     kept = worker.call("full", 100_000, 7)
     worker.call("echo", np.ones(4 << 20))
     wait_until(lambda: max(slot_sizes(worker.pid), default=0) == 64 << 10)
-    wait_until(lambda: sum(slot_sizes()) - before < 2 * kept.nbytes)
+    wait_until(lambda: sum(slot_sizes(besides=before)) < 2 * kept.nbytes)
     assert worker.call("echo", np.ones(4 << 20)).sum() == 4 << 20
     assert set(kept) == {7}
 
 
 def test_few_large_calls_are_in_flight_at_once(spawn, tmp_path):
-    worker, before = spawn(), sum(slot_sizes())
+    worker, before = spawn(), mapped_slots()
     worker.submit("block", str(tmp_path))
     futures = [worker.submit("evaluate", "len(x)", np.ones(4 << 20)) for _ in range(6)]
-    assert sum(slot_sizes()) - before < 100 << 20
+    assert sum(slot_sizes(besides=before)) < 100 << 20
     (tmp_path / "go").touch()
     assert {future.result() for future in futures} == {4 << 20}
 

@@ -176,6 +176,16 @@ class TestDevices:
         assert "Reinstall or remove" in reasons["broken"]
         assert not caplog.records
 
+    def test_it_says_whether_the_core_is_compiled(self, monkeypatch):
+        assert ("The compiled core is in use." in printed("devices")) is hal.compiled
+        assert reported("devices")["compiled"] is hal.compiled
+        monkeypatch.setenv("HAL_COMPILED", "0")
+        code = "from hal.cli.main import main; main(['devices', {}])"
+        assert "not in use, so calls are slower: HAL_COMPILED" in run_python(code.format(""))
+        report = json.loads(run_python(code.format("'--json'")))
+        assert report["compiled"] is False
+        assert "HAL_COMPILED" in report["why_not_compiled"]
+
     def test_a_bad_setting_fails_after_the_list(self, monkeypatch):
         monkeypatch.setenv("HAL_BACKEND", "shn")
         result = invoke("devices", "--json")

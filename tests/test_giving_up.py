@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import hal
-from support.processes import slot_sizes, wait_until
+from support.processes import mapped_slots, slot_sizes, wait_until
 from support.service import Service
 
 MIB = 1 << 20
@@ -120,7 +120,7 @@ def test_a_call_is_cancelled_or_runs_and_never_both(client):
 
 def test_an_await_that_times_out_frees_its_arguments_at_once(spawn, tmp_path, go):
     worker, argument = spawn(), np.ones(MIB, "u1")
-    slow, before = blocked(worker, tmp_path), sum(slot_sizes())
+    slow, before = blocked(worker, tmp_path), mapped_slots()
 
     async def time_out():
         futures = []
@@ -138,7 +138,7 @@ def test_an_await_that_times_out_frees_its_arguments_at_once(spawn, tmp_path, go
     finally:
         tracemalloc.stop()
         gc.enable()
-    assert sum(slot_sizes()) - before < 16 * MIB
+    assert sum(slot_sizes(besides=before)) < 16 * MIB
     assert all(future.cancelled() for future in futures)
     go()
     assert (slow.result(), worker.call("all_kept")) == (None, [])

@@ -35,27 +35,33 @@ def run(*command, cwd, quiet=False):
 
 def clone_and_environment(folder):
     source = folder / "source"
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    built = shutil.ignore_patterns(".*", "__pycache__", "build", "*.egg-info", "*.so")
+    shutil.copytree(ROOT, source, ignore=built)
     run(sys.executable, "-m", "venv", "env", cwd=folder)
     return source, folder / "env/bin/python"
 
 
-@pytest.fixture(scope="module", params=["wheel", "git"])
-def python(request, tmp_path_factory):
-    """A new environment's interpreter, with the working tree installed in it."""
-    folder = tmp_path_factory.mktemp(request.param)
+def install(folder, origin, extras=""):
+    """Return a new environment's interpreter, with the working tree installed in it."""
     source, python = clone_and_environment(folder)
-    if request.param == "wheel":
-        run(python, "-m", "pip", "wheel", "--no-deps", source, cwd=folder)
-        requirement = f"{next(folder.glob('plughal-*.whl'))}[examples]"
+    if origin == "wheel":  # built offline, with nothing but these two
+        run(python, "-m", "pip", "install", "--upgrade", "setuptools", "Cython", cwd=folder)
+        offline = "--no-deps", "--no-index", "--no-build-isolation"
+        run(python, "-m", "pip", "wheel", *offline, source, cwd=folder)
+        requirement = f"{next(folder.glob('plughal-*.whl'))}{extras}"
     else:
         git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
         for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
             run(*git, *arguments, cwd=source)
-        requirement = f"plughal[examples] @ git+file://localhost{source}"
+        requirement = f"plughal{extras} @ git+file://localhost{source}"
     run(python, "-m", "pip", "install", requirement, cwd=folder)
     shutil.rmtree(source)
     return python
+
+
+@pytest.fixture(scope="module", params=["wheel", "git"])
+def python(request, tmp_path_factory):
+    return install(tmp_path_factory.mktemp(request.param), request.param, "[examples]")
 
 
 def assert_recovered(printed):
@@ -64,7 +70,18 @@ def assert_recovered(printed):
     assert "Left in shared memory: nothing" in printed
 
 
-def test_the_quickstart_runs(python, tmp_path):
+def test_the_quickstart_runs_on_the_compiled_core(python, tmp_path):
+    assert "The compiled core is in use." in run(python, "-m", "hal", "devices", cwd=tmp_path)
+    assert_recovered(run(python, ROOT / "examples/quickstart.py", cwd=tmp_path))
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_with_no_compiler_it_installs_and_the_quickstart_runs(origin, tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", str(tmp_path / "no-such-compiler"))
+    python = install(tmp_path, origin)
+    printed = " ".join(run(python, "-m", "hal", "devices", cwd=tmp_path).split())
+    assert "The compiled core is not in use" in printed
+    assert "Install a C compiler" in printed
     assert_recovered(run(python, ROOT / "examples/quickstart.py", cwd=tmp_path))
 
 

@@ -403,7 +403,9 @@ def test_a_server_that_runs_out_of_descriptors_names_the_limit_and_goes_on():
             clients = [first]
             with pytest.raises(hal.ClosedError, match=r"limit of 128 open files.*ulimit -n"):  # noqa: PT012
                 while len(clients) < 128:
-                    clients.append(stack.enter_context(hal.connect("service")))
+                    client = stack.enter_context(hal.connect("service"))
+                    assert client.proxy(1) == 2
+                    clients.append(client)
             assert len(clients) > 10
             assert [client.proxy(1) for client in clients] == [2] * len(clients)
         with hal.connect("service") as later:

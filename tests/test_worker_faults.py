@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import hal
+from support.interrupts import may_be_interrupted
 from support.processes import background_python, is_running, run_python, wait_until
 from support.service import Service
 
@@ -94,16 +95,12 @@ def test_a_signal_handler_that_uses_the_worker_mid_call_does_not_deadlock(
     assert run_python(code) == outcome + "\n"
 
 
-def test_an_interrupted_call_that_was_still_queued_never_runs(spawn, tmp_path):
-    def interrupt(frame, event, argument):
-        if event == "c_call" and argument.__qualname__ == "SimpleQueue.get":
-            raise KeyboardInterrupt
-
+def test_an_interrupted_call_that_was_still_queued_never_runs(spawn, tmp_path, ctrl_c_soon):
     worker = spawn()
     for _ in range(8):
         worker.submit("block", str(tmp_path))
     with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        sys.setprofile(interrupt)
+        ctrl_c_soon()
         worker.call("keep", 1)
     (tmp_path / "go").touch()
     assert worker.call("all_kept") == []
@@ -273,13 +270,12 @@ def test_ctrl_c_ends_a_program_that_is_waiting(waiting_in):
 @pytest.mark.parametrize("method", ["call", "submit"])
 @pytest.mark.parametrize("setting", ["alone", "in new slots", "behind a submit"])
 def test_ctrl_c_at_every_step_of_a_call_leaves_the_worker_usable(spawn, method, setting):
-    """Python runs signal handlers as it enters a function, and as a C function returns."""
     worker, kept = spawn(), []
     for step in itertools.count():
         events = itertools.count()
 
         def interrupt(frame, event, argument, step=step, events=events):
-            if event in ("call", "c_return") and next(events) == step:
+            if may_be_interrupted(frame, event) and next(events) == step:
                 raise KeyboardInterrupt
 
         if setting == "in new slots":
@@ -299,7 +295,7 @@ def test_ctrl_c_at_every_step_of_a_call_leaves_the_worker_usable(spawn, method, 
         wait_until(lambda: worker._driver.survey() == (False, False))
         kept = [*kept[-2:], (step, worker.call("echo", np.full(20_000, step)))]
         assert all(set(array) == {number} for number, array in kept)
-    assert step > 20
+    assert step > (3 if hal.compiled else 20)  # compiled code runs no handler
 
 
 def test_random_kills_give_no_wrong_answer_and_run_no_call_twice(spawn, tmp_path):

@@ -25,13 +25,13 @@ from support.variants import parameters, prepare, validation_messages
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning")
 
 
-def survives_every_interrupt(work):
+def survives_every_interrupt(work, places=100):
     work()
     count = 0
     for place in interrupted_runs(work):
         on_another_thread(work, place)
         count += 1
-    assert count > 100
+    assert count > places
 
 
 @pytest.mark.parametrize("variant", parameters(["shm", "vulkan-staged", "cuda-sim", "cuda"]))
@@ -57,7 +57,8 @@ def test_bundles_survive_an_interrupt_at_each_step():
 
 def test_calls_and_futures_survive_an_interrupt_at_each_step(spawn):
     worker = spawn()
-    survives_every_interrupt(lambda: programs.use_client(worker))
+    places = 25 if hal.compiled else 100  # compiled code runs no signal handler
+    survives_every_interrupt(lambda: programs.use_client(worker), places)
 
 
 @pytest.mark.soak

@@ -36,7 +36,7 @@ def test_too_much_metadata_is_refused_before_it_is_gathered(shared_worker, tree)
 
 
 def test_a_record_that_would_take_a_bundle_past_a_limit_is_refused_and_the_rest_kept(monkeypatch):
-    monkeypatch.setattr("hal.tree.nodes.MAX_METADATA_BYTES", 1000)
+    monkeypatch.setattr("hal._native.terms.MAX_METADATA_BYTES", 1000)
     monkeypatch.setattr("hal.shared.records.MAX_ITEMS", 50)
     with hal.BundleWriter("records") as writer:
         writer.write_metadata(kept := [b"x" * 500, *[None] * 30])

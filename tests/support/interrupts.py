@@ -13,16 +13,25 @@ _TAKES_LOCKS = ("concurrent.futures._base", "contextlib", "threading", "weakref"
 _CORE = str(Path(hal.__file__).parent)
 
 
+def may_be_interrupted(frame, event):
+    """Python runs a signal handler as it enters a function, and as a C function returns.
+
+    A profiler is not told when the compiled ring returns, so its hook's return stands for that.
+    """
+    if event == "return":
+        return frame.f_code.co_name in ("hal_send", "hal_recv")
+    return event in ("call", "c_return")
+
+
 def interrupted_runs(work):
     """Run `work` until it has been interrupted at each place that it reaches. Yield the places.
 
-    Python runs a signal handler as it enters a function, and as a C function returns. A place is
-    one of those, with the line of ours that led to it.
+    A place is where a signal's handler may run, with the line of ours that led to it.
     """
     seen, places = set(), []
 
     def interrupt(frame, event, argument):
-        place = event in ("call", "c_return") and _place(frame, event)
+        place = may_be_interrupted(frame, event) and _place(frame, event)
         if place and place not in seen:
             seen.add(place)
             places.append(f"{event} in {frame}, from {frame.f_back}")

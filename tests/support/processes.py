@@ -92,11 +92,16 @@ def is_running(pid):
         return False
 
 
-def slot_sizes(pid="self"):
-    """The sizes of the slots that a process has mapped."""
+def mapped_slots(pid="self"):
+    """The size of each slot that a process has mapped, by its address and inode."""
     lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
-    ranges = [line.split()[0].split("-") for line in lines if "memfd:plughal" in line]
-    return [int(end, 16) - int(start, 16) for start, end in ranges]
+    rows = [line.replace("-", " ", 1).split() for line in lines if "memfd:plughal" in line]
+    return {(row[0], row[5]): int(row[1], 16) - int(row[0], 16) for row in rows}
+
+
+def slot_sizes(pid="self", besides=()):
+    """Other tests' workers may shed their slots at any time, so leave those out with `besides`."""
+    return [size for slot, size in mapped_slots(pid).items() if slot not in besides]
 
 
 def open_descriptors():
