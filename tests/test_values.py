@@ -161,6 +161,14 @@ def test_the_same_shapes_may_be_tied_one_time_and_not_the_next(carry):
     assert_same(carry([GRID, GRID + 1]), [GRID, GRID + 1])
 
 
+@pytest.mark.parametrize("count", range(1, 8))
+def test_a_call_whose_shapes_change_gives_its_arrays_however_they_are_read(shared_worker, count):
+    for rows in (3, 1, 0, 3, 3, 20_000, 2):
+        arrays = [np.full((rows, 1 + n % 2), n, "i2f8"[n // 6 * 2 :][:2]) for n in range(count)]
+        for tree in (arrays, dict(enumerate(arrays)), arrays[0]):
+            assert_same(shared_worker.call("echo", tree), tree)
+
+
 def test_read_only_and_file_backed_arrays_are_accepted(carry, tmp_path):
     np.save(tmp_path / "grid.npy", GRID)
     mapped = np.load(tmp_path / "grid.npy", mmap_mode="r")
