@@ -4,22 +4,35 @@ import argparse
 import importlib
 import os
 import platform
-from importlib.metadata import distributions
+from importlib.metadata import distributions, version
 from pathlib import Path
+
+import hal
 
 _GROUPS = {
     "model": "sharing",
     "small_arrays": "sharing",
     "one_of_many": "sharing",
-    "echo": "calls",
+    "echo_4k": "calls",
+    "echo_dict": "calls",
+    "echo_600k": "calls",
+    "echo_64m": "calls",
     "echo_chart": "calls",
-    "changing_shapes": "habits",
+    "keywords": "payloads",
+    "changing_shapes": "payloads",
+    "python_objects": "payloads",
+    "large_bytes": "payloads",
+    "torch_tensor": "payloads",
     "pipelining": "habits",
-    "crowded_cores": "habits",
+    "one_core": "habits",
+    "busy_cores": "habits",
     "starting": "habits",
     "idle": "calls",
     "death": "calls",
-    "onnx_models": "services",
+    "single_sentences": "sentences",
+    "sentence_batches": "sentences",
+    "vector_steps": "environments",
+    "onnx_call": "services",
     "references": "services",
     "many_clients": "services",
     "isolated_uploads": "services",
@@ -39,6 +52,8 @@ _PACKAGES = (
     "tensordict",
     "iceoryx2",
     "onnxruntime",
+    "tokenizers",
+    "gymnasium",
     "vulkan",
     "wgpu",
 )
@@ -58,10 +73,11 @@ def main() -> None:
 
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    versions = {each.name: each.version for each in distributions() if each.name in _PACKAGES}
+    versions = {each.name: version(each.name) for each in distributions() if each.name in _PACKAGES}
     print(
         f"{next(names, platform.machine())}, {len(os.sched_getaffinity(0))} cores, "
         f"Python {platform.python_version()}, "
+        f"plughal {'with' if hal.compiled else 'WITHOUT'} its compiled core, "
         f"{', '.join(map(' '.join, sorted(versions.items())))}; {options.rounds} rounds."
     )
     for group in options.groups or [name for name in _GROUPS if _GROUPS[name] != "cuda"]:

@@ -5,76 +5,84 @@ import os
 import signal
 import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import hal
-from benchmarks import echoes, iceoryx
-from benchmarks.timing import Contender, check_equal, expect_faster, race, report, verdict
+from benchmarks import echoes, floor, iceoryx, plain
+from benchmarks.timing import Racer, expect_faster, race, report, verdict
 
-_ICEORYX, _PIPE = "iceoryx2", "multiprocessing.Pipe"
-_WAYS = {
-    "plughal": echoes.plughal,
-    "floor: fixed blocks, a pipe and a spin": echoes.floor,
-    f"{_ICEORYX} with events, fixed layout": iceoryx.fixed,
-    f"{_ICEORYX} with events, layout in each message": iceoryx.described,
-    _PIPE: echoes.pipe,
-}
+_WAITS = {"iceoryx2 with events": False, "iceoryx2 polling": True}
+_FIXED, _DESCRIBED = "fixed layout", "layout in each message"
 _IDLE_SECONDS = 10
+_RANDOM = np.random.default_rng(0)
 
 
-def echo(rounds: int) -> None:
-    random = np.random.default_rng(0)
+def _array(nbytes: int) -> np.ndarray:
+    return _RANDOM.random(nbytes // 4, np.float32)
 
-    def array(kib: int) -> np.ndarray:
-        return random.random(kib * 256, np.float32)
 
-    for title, make, repeats, targets in (
-        ("one 4 KiB array", lambda: array(4), 500, {_ICEORYX: (2, 4), _PIPE: (3,)}),
-        (
-            "a dict of 20 arrays of 4 KiB",
-            lambda: {f"x{i}": array(4) for i in range(20)},
-            200,
-            {_ICEORYX: (2, 3.5), _PIPE: (3,)},
-        ),
-        ("600 KiB", lambda: array(600), 100, {_ICEORYX: (1.4,)}),
-        ("64 MiB", lambda: array(64 << 10), 4, {_ICEORYX: (2,)}),
-    ):
-        times = _race_echoes(make(), make(), rounds, repeats)
-        report(f"Echo {title}", times)
-        for peer, factors in targets.items():
-            for factor in factors:
-                expect_faster(times, factor, peer)
+def echo_4k(rounds: int) -> None:
+    _echo("one 4 KiB array", lambda: _array(4 << 10), rounds, {_DESCRIBED: 10, _FIXED: 6})
+
+
+def echo_dict(rounds: int) -> None:
+    def make() -> dict[str, np.ndarray]:
+        return {f"x{i}": _array(4 << 10) for i in range(20)}
+
+    _echo("a dict of 20 arrays of 4 KiB", make, rounds, {_DESCRIBED: 4, _FIXED: 1.6})
+
+
+def echo_600k(rounds: int) -> None:
+    _echo("600 KiB", lambda: _array(600 << 10), rounds, {"": 1.8})
+
+
+def echo_64m(rounds: int) -> None:
+    _echo("64 MiB", lambda: _array(64 << 20), rounds, {"": 2})
+
+
+def _echo(title: str, make: Callable[[], Any], rounds: int, targets: dict[str, float]) -> None:
+    """`targets` is by iceoryx2's layout, where "" stands for the better of the two."""
+    times = _race_echoes(make(), make(), rounds)
+    report(f"Echo {title}", times)
+    for wait in _WAITS:
+        for layout, factor in targets.items():
+            expect_faster(times, factor, f"{wait}, {layout}")
+    expect_faster(times, 1, echoes.PIPE, ours=plain.NAME)
+    if floor.NAME not in times:
+        print(f"- The floor is left out: {floor.why_missing()}")
 
 
 def echo_chart(rounds: int) -> None:
     from benchmarks.chart import draw
 
-    random, medians = np.random.default_rng(0), {}
+    medians = {}
     for nbytes in (64 << 2 * step for step in range(11)):
-        payloads = (random.random(nbytes // 4, np.float32) for _ in range(2))
-        times = _race_echoes(*payloads, rounds, min(max((8 << 20) // nbytes, 1), 200))
+        times = _race_echoes(_array(nbytes), _array(nbytes), rounds)
         medians[nbytes] = {name: statistics.median(seconds) for name, seconds in times.items()}
     print(f"\n### Echoes from 64 bytes to 64 MiB\n\nThe chart is {draw(medians)}.")
 
 
-def _race_echoes(payload: Any, other: Any, rounds: int, repeats: int) -> dict[str, list[float]]:
+def _race_echoes(payload: Any, other: Any, rounds: int) -> dict[str, list[float]]:
     with contextlib.ExitStack() as stack:
-        contenders = [
-            _contender(name, stack.enter_context(way(payload)), payload, other)
-            for name, way in _WAYS.items()
+        enter = stack.enter_context
+        contenders: list[Racer] = [
+            echoes.contender("plughal", enter(echoes.plughal()), payload, other),
+            enter(plain.contender(payload, other)),
         ]
-        return race(contenders, rounds, repeats)
-
-
-def _contender(name: str, call: echoes.Echo, payload: Any, other: Any) -> Contender:
-    def finish(result: Any) -> None:
-        check_equal(call(other), other)
-        check_equal(result, payload)  # and it has outlived the next call
-
-    return Contender(name, lambda: call(payload), finish)
+        if floor.why_missing() is None:
+            contenders.append(enter(floor.contender(payload, other)))
+        peers = {
+            f"{wait}, {layout}": enter(iceoryx.way(payload, layout == _FIXED, polls))
+            for wait, polls in _WAITS.items()
+            for layout in (_FIXED, _DESCRIBED)
+        }
+        contenders += [echoes.contender(*peer, payload, other) for peer in peers.items()]
+        contenders += enter(echoes.pipe_contenders(payload))
+        return race(contenders, rounds, None)
 
 
 def idle(rounds: int) -> None:

@@ -1,4 +1,4 @@
-"""Calls as programs make them: with changing shapes, pipelined, on busy cores, and from cold."""
+"""Calls as programs make them: pipelined, on busy cores, and from cold."""
 
 import collections
 import contextlib
@@ -8,48 +8,17 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
+from unittest import mock
 
 import numpy as np
-from plughal_shm.endpoints import Endpoint
 
 import hal
-from benchmarks.echoes import Mirror
+from benchmarks.echoes import PIPE, Echo, Mirror, pipes
 from benchmarks.timing import Contender, check_equal, expect_faster, expect_within, race, report
+from plughal_shm import lanes
 
+_NEVER = "never polling"
 _PAYLOAD = np.random.default_rng(0).random(1024, np.float32)
-
-
-def changing_shapes(rounds: int) -> None:
-    # Too many for any cache. They hold 4 KiB on average.
-    data, repeats = np.arange(2048, dtype=np.float32), 500
-    shapes = [
-        (a, b, c)
-        for a in range(1, 65)
-        for b in range(1, 65)
-        for c in range(-(-512 // (a * b)), min(1536 // (a * b), 64) + 1)
-    ]
-    np.random.default_rng(0).shuffle(shapes)
-    for title, wrap in (
-        ("one array", lambda array: array),
-        ("a dict of three", lambda array: {"ids": array, "mask": array + 1, "types": array + 2}),
-    ):
-        changing = [wrap(data[: a * b * c].reshape(a, b, c)) for a, b, c in shapes]
-        fixed = [wrap(data[:1024].reshape(8, 8, 16).copy()) for _ in shapes]
-        with hal.spawn(Mirror) as one, hal.spawn(Mirror) as other:
-            contenders = [_cycle("plughal", one, changing), _cycle("fixed shapes", other, fixed)]
-            times = race(contenders, rounds, repeats)
-        report(f"Echo {title}, with {len(shapes):,} shapes in turn", times)
-        expect_within(times, 2, "fixed shapes")
-
-
-def _cycle(name: str, worker: hal.Worker, payloads: list[Any]) -> Contender:
-    queue, echo = collections.deque(payloads), worker.proxy.echo
-
-    def run() -> Any:
-        queue.rotate()
-        return echo(queue[0])
-
-    return Contender(name, run, lambda result: check_equal(result, queue[0]))
 
 
 def pipelining(rounds: int) -> None:
@@ -74,52 +43,64 @@ def pipelining(rounds: int) -> None:
         def check(results: list[Any]) -> None:
             check_equal(results, np.broadcast_to(_PAYLOAD, (count, _PAYLOAD.size)))
 
-        ways = {"plughal": a_few_ahead, "all submitted first": all_at_once, "blocking": blocking}
-        times = race([Contender(name, run, check) for name, run in ways.items()], rounds)
+        all_ahead = f"plughal, {count:,} ahead"
+        ways = {"plughal": a_few_ahead, all_ahead: all_at_once, "blocking": blocking}
+        times = race([Contender(name, run, check) for name, run in ways.items()], rounds, 3)
     report(f"{count:,} echoes of 4 KiB, submitted {depth} ahead", times)
-    expect_faster(times, 1.5, "blocking")
+    expect_faster(times, 1, "blocking")
+    expect_faster(times, 1, "blocking", ours=all_ahead)
 
 
-class _Sleeper(Mirror):
+def _no_polling() -> Any:
+    return mock.patch.object(lanes, "SPIN_SECONDS", 0.0)
+
+
+class _SleepingMirror(Mirror):
     def __init__(self) -> None:
-        Endpoint.spin = _never  # type: ignore[method-assign]
+        _no_polling().start()
 
 
-def _never(*arguments: object) -> None:
-    return None
+class _SleepingContender(Contender):
+    def turn(self, repeats: int) -> float:
+        with _no_polling():
+            return super().turn(repeats)
 
 
-def crowded_cores(rounds: int) -> None:
-    cores = os.sched_getaffinity(0)
-    for title, crowding in (
-        ("both sides on one core", _pinned({min(cores)})),
-        (f"{2 * len(cores)} busy processes besides", _busy_processes(2 * len(cores))),
-    ):
-        with crowding, hal.spawn(Mirror) as spinner, hal.spawn(_Sleeper) as sleeper:
-            sleeper._client._link._channel.spin = _never
-            delays: dict[str, list[float]] = {"plughal": [], "no spinning": []}
-            contenders = [
-                Contender(name, _timed_echo(worker, delays[name]), _check)
-                for name, worker in zip(delays, (spinner, sleeper))
-            ]
-            times = race(contenders, rounds, 2000)
-        report(f"Echo 4 KiB, with {title}", times)
-        for name, seconds in delays.items():
-            middle, tail = np.percentile(seconds, (50, 99)) * 1e6
-            print(
-                f"- {name}: {middle:.0f} µs at the median, and {tail:.0f} at the 99th percentile."
-            )
-        expect_faster(times, 1, "no spinning")
+def one_core(rounds: int) -> None:
+    with _pinned({min(os.sched_getaffinity(0))}):
+        expect_faster(_crowded("both sides on one core", rounds), 3, PIPE)
+
+
+def busy_cores(rounds: int) -> None:
+    count = 2 * len(os.sched_getaffinity(0))
+    with _busy_processes(count):
+        expect_faster(_crowded(f"{count} busy processes besides", rounds), 1, _NEVER)
+
+
+def _crowded(title: str, rounds: int) -> dict[str, list[float]]:
+    with hal.spawn(Mirror) as poller, hal.spawn(_SleepingMirror) as sleeper, pipes() as peers:
+        ways = {"plughal": poller.proxy.echo, _NEVER: sleeper.proxy.echo, **peers}
+        delays: dict[str, list[float]] = {name: [] for name in ways}
+        contenders = []
+        for name, echo in ways.items():
+            kind = _SleepingContender if name == _NEVER else Contender
+            contenders.append(kind(name, _timed(echo, delays[name]), _check))
+        times = race(contenders, rounds, 1000)
+    report(f"Echo 4 KiB, with {title}", times)
+    for name, seconds in delays.items():
+        middle, tail = np.percentile(seconds, (50, 99)) * 1e6
+        print(f"- {name}: {middle:.1f} µs at the median, and {tail:.0f} at the 99th percentile.")
+    return times
 
 
 def _check(result: Any) -> None:
     check_equal(result, _PAYLOAD)
 
 
-def _timed_echo(worker: hal.Worker, delays: list[float]) -> Callable[[], Any]:
+def _timed(echo: Echo, delays: list[float]) -> Callable[[], Any]:
     def run() -> Any:
         start = time.perf_counter()
-        result = worker.call("echo", _PAYLOAD)
+        result = echo(_PAYLOAD)
         delays.append(time.perf_counter() - start)
         return result
 

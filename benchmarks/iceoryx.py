@@ -1,4 +1,8 @@
-"""Echoes over iceoryx2: publish-subscribe each way, with an event to wake the other side."""
+"""Echoes of an array, or a dict of them, over iceoryx2: publish-subscribe each way.
+
+The server uses the argument in place, which spares it a copy: unlike a plughal worker, it could not
+keep it. Each side either waits for an event, or polls as plughal does.
+"""
 
 import contextlib
 import ctypes
@@ -6,14 +10,43 @@ import math
 import os
 import pickle
 from collections.abc import Iterator
+from time import perf_counter
 from typing import Any
 
 import iceoryx2 as iox
 import numpy as np
 
-from benchmarks.echoes import Echo, Layout, Mirror, server
+from benchmarks.echoes import Echo, Mirror, server
 
 _HEADER_BYTES = 1024
+#: A side that polled for ever would take a core from the other contenders.
+_POLL_SECONDS = 500e-6
+
+
+class _Layout:
+    def __init__(self, payload: Any) -> None:
+        self.keys = list(payload) if isinstance(payload, dict) else None
+        self.specs = []
+        self.nbytes = 0
+        for array in self.leaves(payload):
+            self.specs.append((array.shape, array.dtype, self.nbytes))
+            self.nbytes += array.nbytes
+
+    def leaves(self, payload: Any) -> Any:
+        return (payload,) if self.keys is None else payload.values()
+
+    def tree(self, leaves: list[np.ndarray]) -> Any:
+        return leaves[0] if self.keys is None else dict(zip(self.keys, leaves))
+
+    def views(self, buffer: Any) -> list[np.ndarray]:
+        return [np.ndarray(shape, dtype, buffer, at) for shape, dtype, at in self.specs]
+
+    def write(self, views: list[np.ndarray], payload: Any) -> None:
+        for view, array in zip(views, self.leaves(payload)):
+            view[...] = array
+
+    def copy(self, views: list[np.ndarray]) -> Any:
+        return self.tree([view.copy() for view in views])
 
 
 class _Port:
@@ -38,6 +71,7 @@ class _Port:
         self.listener = service(receives).event().open_or_create().listener_builder().create()
         self.nbytes = nbytes
         self._mapped: dict[int, Any] = {}
+        self._sent_at = 0.0
 
     def over(self, buffer: np.ndarray) -> Any:
         return buffer
@@ -61,6 +95,27 @@ class _Port:
             if (sample := self.subscriber.receive()) is not None:
                 return sample
 
+    def send_to_poller(self, payload: Any) -> None:
+        sample = self.publisher.loan_slice_uninit(self.nbytes)
+        self.write(self.contents(sample), payload)
+        previous, self._sent_at = self._sent_at, perf_counter()
+        sample.assume_init().send()
+        # The peer began to poll after our previous message, so until then it cannot be asleep.
+        if perf_counter() > previous + _POLL_SECONDS:
+            self.notifier.notify()
+
+    def poll(self) -> Any:
+        receive, end = self.subscriber.receive, perf_counter() + _POLL_SECONDS
+        while True:
+            is_late = perf_counter() > end
+            if (sample := receive()) is not None:
+                return sample
+            if is_late:
+                self.listener.blocking_wait()
+
+    def ends(self, polls: bool) -> tuple[Any, Any]:
+        return (self.send_to_poller, self.poll) if polls else (self.send, self.receive)
+
     def write(self, contents: Any, payload: Any) -> None:
         raise NotImplementedError
 
@@ -71,7 +126,7 @@ class _Port:
 class _FixedPort(_Port):
     """Both sides are told the layout in advance, and can send nothing else."""
 
-    def __init__(self, name: str, sends: str, receives: str, layout: Layout) -> None:
+    def __init__(self, name: str, sends: str, receives: str, layout: _Layout) -> None:
         super().__init__(name, sends, receives, layout.nbytes)
         self.layout = layout
 
@@ -88,7 +143,7 @@ class _FixedPort(_Port):
 class _DescribedPort(_Port):
     """Each message starts with its keys, shapes and dtypes, as plughal's do."""
 
-    def __init__(self, name: str, sends: str, receives: str, layout: Layout) -> None:
+    def __init__(self, name: str, sends: str, receives: str, layout: _Layout) -> None:
         super().__init__(name, sends, receives, _HEADER_BYTES + layout.nbytes)
 
     def write(self, contents: Any, payload: Any) -> None:
@@ -109,35 +164,30 @@ class _DescribedPort(_Port):
         return arrays[0] if keys is None else dict(zip(keys, arrays))
 
 
-def _serve(pipe: Any, kind: Any, name: str, layout: Layout) -> None:
+def _serve(pipe: Any, kind: Any, polls: bool, name: str, layout: _Layout) -> None:
     port, mirror = kind(name, "replies", "requests", layout), Mirror()
+    send, receive = port.ends(polls)
     pipe.send("ready")
     while True:
-        sample = port.receive()
-        port.send(mirror.echo(port.read(port.contents(sample), copy=False)))
+        sample = receive()
+        send(mirror.echo(port.read(port.contents(sample), copy=False)))
         sample.delete()
 
 
 @contextlib.contextmanager
-def _echo(kind: Any, payload: Any) -> Iterator[Echo]:
-    name, layout = f"plughal-benchmark-{os.urandom(6).hex()}", Layout(payload)
+def way(payload: Any, is_fixed: bool, polls: bool) -> Iterator[Echo]:
+    name, layout = f"plughal-benchmark-{os.urandom(6).hex()}", _Layout(payload)
+    kind = _FixedPort if is_fixed else _DescribedPort
     port = kind(name, "requests", "replies", layout)
+    send, receive = port.ends(polls)
 
     def echo(payload: Any) -> Any:
-        port.send(payload)
-        sample = port.receive()
+        send(payload)
+        sample = receive()
         # A held sample would stay valid too, but holding more than a fixed few stops the service.
         result = port.read(port.contents(sample), copy=True)
         sample.delete()
         return result
 
-    with server(_serve, kind, name, layout):
+    with server(_serve, kind, polls, name, layout):
         yield echo
-
-
-def fixed(payload: Any) -> contextlib.AbstractContextManager[Echo]:
-    return _echo(_FixedPort, payload)
-
-
-def described(payload: Any) -> contextlib.AbstractContextManager[Echo]:
-    return _echo(_DescribedPort, payload)

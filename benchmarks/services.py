@@ -1,4 +1,4 @@
-"""ONNX models in a worker, references in calls, a server's many clients, and isolated devices."""
+"""An ONNX call, references in calls, a server's many clients, and isolated devices."""
 
 import concurrent.futures
 import contextlib
@@ -53,23 +53,8 @@ def _checked(name: str, run: Callable[[], Any], expected: Any) -> Contender:
     return Contender(name, run, finish)
 
 
-def onnx_models(rounds: int) -> None:
+def onnx_call(rounds: int) -> None:
     import onnx.parser
-    from huggingface_hub import hf_hub_download
-
-    path = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    ids = np.random.default_rng(0).integers(1000, 20_000, (1, 16))
-    feeds = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
-    session = _new_session(path)
-    expected = session.run(None, feeds)[0]
-    with hal.OnnxModel(path) as model:
-        contenders = [
-            _checked("plughal", lambda: model.run(feeds)["last_hidden_state"], expected),
-            _checked("in-process", lambda: session.run(None, feeds)[0], expected),
-        ]
-        times = race(contenders, rounds, 100)
-    report("MiniLM, 1 x 16 tokens", times)
-    expect_within(times, 1.05, "in-process")
 
     source = onnx.parser.parse_model(_ONE_NODE).SerializeToString()
     feeds, session = {"x": np.ones((1, 1024), np.float32)}, _new_session(source)
