@@ -95,7 +95,7 @@ class Pending(Future[Any]):
         with (guard := self._condition):
             before = guard.callbacks
             # A new list, since the completer may be going through the old one.
-            guard.callbacks = [each for each in before if getattr(each, "on_loop", each) != fn]
+            guard.callbacks = list(filter(lambda f: getattr(f, "on_loop", f) != fn, before))
             return len(before) - len(guard.callbacks)
 
     def __await__(self) -> Generator[Any, None, Any]:

@@ -36,7 +36,7 @@ _CODECS: dict[type, tuple[bytes, Callable[[Any], bytes], Callable[[bytes], Any]]
     bytes: (b"b", bytes, bytes),
 }
 _DECODERS = {tag: decode for tag, _, decode in _CODECS.values()}
-_NUMPY_TAG = b"g"
+NUMPY_TAG = b"g"
 
 
 class Cursor:
@@ -61,7 +61,7 @@ class Cursor:
     def value(self, tag: bytes, decode_scalar: Callable[[bytes], Any]) -> Any:
         """Read the rest of a record."""
         payload = self.take(self.number(8))
-        if tag == _NUMPY_TAG:
+        if tag == NUMPY_TAG:
             return decode_scalar(payload)
         try:
             return _DECODERS[tag](payload)
@@ -70,7 +70,7 @@ class Cursor:
 
 
 def record_of(value: Any, encode_scalar: Callable[[Any], bytes]) -> bytes:
-    tag, encode, _ = _CODECS.get(type(value)) or (_NUMPY_TAG, encode_scalar, None)
+    tag, encode, _ = _CODECS.get(type(value)) or (NUMPY_TAG, encode_scalar, None)
     payload = encode(value)
     return _HEAD.pack(tag, len(payload)) + payload
 

@@ -1,7 +1,7 @@
 """Taking a tree apart, and putting it together. The twin of walking.pxi."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -60,10 +60,10 @@ class Walk:
         #: The distinct arrays, and each leaf's index among them, or None if all are distinct.
         self.arrays: list[Any] = self.leaves
         self.ties: tuple[int, ...] | None = None
-        if len(self.leaves) > 1:
-            self.arrays, self.ties = (
-                self.untie_tensors() if self.has_tensors else untie(self.leaves, place_of)
-            )
+        if len(self.leaves) > 1 and self.has_tensors:
+            self.arrays, self.ties = self.untie_tensors()
+        elif len(self.leaves) > 1:
+            self.arrays, self.ties = untie(self.leaves, place_of if self.has_views else id)
 
     def unusual(self, item: Any) -> tuple[Any, Any, Any]:
         """Return a container as (kind, keys, children), or a leaf as (its code, None, the leaf)."""
@@ -125,20 +125,20 @@ def place_of(array: Array) -> Hashable:
 def build(
     node: Node, leaves: list[Any], values: list[Any], maker: Callable[[type, Sequence[Any]], Maker]
 ) -> Any:
-    """The inverse of a walk. `maker` is given each record's class and fields."""
-    sources = {ARRAY: iter(leaves), VALUE: iter(values)}
+    """The inverse of a walk. `maker` is given each record's kind and fields."""
+    return _build((node,), {ARRAY: iter(leaves), VALUE: iter(values)}, maker)[0]
 
-    def make(node: Node) -> Any:
-        if isinstance(node, str):
-            return next(sources[node])
+
+def _build(nodes: Any, sources: dict[str, Iterator[Any]], maker: Any) -> list[Any]:
+    built = []
+    for node in nodes:
+        if type(node) is str:
+            built.append(next(sources[node]))
+            continue
         kind, keys, children = node
-        parts = [make(child) for child in children]
-        return maker(kind, keys)(parts) if isinstance(kind, type) else contain(kind, keys, parts)
-
-    try:
-        return make(node)
-    finally:
-        sources.clear()  # `make` is in a reference cycle, which must not keep the leaves
+        parts = _build(children, sources, maker)
+        built.append(contain(kind, keys, parts) if type(kind) is str else maker(kind, keys)(parts))
+    return built
 
 
 def contain(kind: str, keys: Any, children: list[Any]) -> Any:

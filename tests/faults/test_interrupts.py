@@ -201,11 +201,7 @@ def test_ctrl_c_ends_a_wait_and_all_then_closes(name, tmp_path, ctrl_c_soon):
 
 
 #: Python runs signal handlers on the main thread alone, and these run on a supervisor's.
-NEVER_INTERRUPTED = {
-    *(f"Client.{name}" for name in ("expire", "send_queued", "answered", "requeue")),
-    "Parent._open",
-    "Supervisor._run",
-}
+NEVER_INTERRUPTED = {"Parent._open", "Supervisor._run"}
 
 
 def unguarded_jumps(source):

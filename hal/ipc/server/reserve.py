@@ -21,7 +21,7 @@ class Reserve:
     def fill(self) -> bool:
         """Say whether the process has descriptors to spare."""
         try:
-            while len(self._kept) < _KEPT + _LEFT_FREE:
+            for _ in range(len(self._kept), _KEPT + _LEFT_FREE):
                 self._kept.append(Descriptor(os.open(os.devnull, os.O_RDONLY)))
         except OSError:
             return False
