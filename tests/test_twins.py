@@ -88,6 +88,7 @@ def test_the_two_cores_share_no_function():
 @needs_core
 @given(twins.trees_of(twins.leaves | st.builds(twins.Borrowed, st.integers(0, 2))))
 @example(VARIED)
+@example(twins.ALIASES)
 def test_a_tree_is_taken_apart_and_built_alike(tree):
     assert_agree(lambda core: parts(core, tree))
     assert_agree(lambda core: core.rebuild(tree))
@@ -98,6 +99,7 @@ def test_a_tree_is_taken_apart_and_built_alike(tree):
 @settings(max_examples=150)
 @given(twins.trees, st.booleans())
 @example(VARIED, False)
+@example([*twins.ALIASES, noise(LEASE_BYTES), noise(LEASE_BYTES - 1)], True)
 def test_what_either_packs_both_read(tree, lends):
     flat = PLAIN.Flat(tree, "tree")
     tied = list(flat.leaf_indices())
@@ -132,6 +134,7 @@ def test_torch_tensors_are_marked_alike():
 
 @needs_core
 @given(st.lists(twins.values, max_size=6))
+@example([*twins.EDGE_INTS, complex(-0.0, np.nan), "\ud800\udc00"])
 def test_values_have_the_same_bytes(values):
     data = PLAIN.encode_values(values, encode_scalar)
     assert COMPILED.encode_values(values, encode_scalar) == data

@@ -137,10 +137,9 @@ def _near(*edges):
     return st.sampled_from([edge + step for edge in edges for step in (-1, 0, 1)])
 
 
-_ints = st.one_of(
-    st.integers(),
-    _near(*[sign << bits for sign in (1, -1) for bits in (7, 8, 15, 31, 32, 55, 63, 64, 900)]),
-)
+_POWERS = [sign << bits for sign in (1, -1) for bits in (*range(7, 72, 8), 8, 32, 64, 900)]
+EDGE_INTS = [power + step for power in _POWERS for step in (-1, 0, 1)]
+_ints = st.integers() | st.sampled_from(EDGE_INTS)
 _floats = st.floats() | st.binary(min_size=8, max_size=8).map(lambda b: struct.unpack("d", b)[0])
 _texts = st.text("a\0\x7f\xe9\u20ac\ud800\udc00\U0001f600", max_size=5) | _near(300).map(
     "x".__mul__
@@ -157,19 +156,19 @@ values = st.one_of(
 
 _SQUARE = np.arange(16).reshape(4, 4)
 # All start at one address. Some are the same view, and the rest differ in one respect.
-_ALIASES = [_SQUARE, _SQUARE[:], _SQUARE.T, _SQUARE[:2], _SQUARE.ravel(), _SQUARE[:0]]
-_ALIASES += [_SQUARE.view(dtype) for dtype in ("q", "f8", ">i8", "M8[s]", "M8[ms]")]
-_ALIASES += [_SQUARE.view(np.dtype("i4,i4", align=align)) for align in (False, True)]
+ALIASES = [_SQUARE, _SQUARE[:], _SQUARE.T, _SQUARE[:2], _SQUARE.ravel(), _SQUARE[:0]]
+ALIASES += [_SQUARE.view(dtype) for dtype in ("q", "f8", ">i8", "M8[s]", "M8[ms]")]
+ALIASES += [_SQUARE.view(np.dtype("i4,i4", align=align)) for align in (False, True)]
 _UNUSUAL = [_SQUARE.view(np.recarray), Foreign(_SQUARE), collections.UserDict(a=_SQUARE)]
 leaves = st.one_of(
     values,
     strided_arrays(),
-    st.sampled_from(_ALIASES + _UNUSUAL),
+    st.sampled_from(ALIASES + _UNUSUAL),
     _near(LEASE_BYTES).map(noise),
     st.builds(
         lambda array, count: [array.copy() for _ in range(count)], strided_arrays(), _near(5)
     ),
-    st.lists(st.sampled_from(_ALIASES), min_size=2, max_size=6),
+    st.lists(st.sampled_from(ALIASES), min_size=2, max_size=6),
 )
 keys = st.one_of(
     st.sampled_from(["a", "v", 1, "1", np.int8(2), enum.StrEnum("Split", "train").train]),
