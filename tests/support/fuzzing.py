@@ -43,6 +43,15 @@ def each_round(count):
         yield number
 
 
+def until_both_happen(rounds, outcomes):
+    """Go on until something has been both read and refused, which a busy machine may put off."""
+    for number in each_round(1 << 62):
+        if number >= rounds and min(outcomes[True], outcomes[False]) > 0:
+            return
+        assert number < 1000 * rounds, outcomes
+        yield number
+
+
 def in_little_memory(function, room=2 << 30):
     """Run it in a child, where a crash or a huge allocation fails the test and harms nothing."""
 
