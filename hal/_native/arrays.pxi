@@ -92,7 +92,7 @@ cdef bint _can_gather(ArrayFields* target, ArrayFields* source) noexcept:
     if target.descr != source.descr or source.descr.flags & HOLDS_POINTERS:
         return False
     # The bytes between a structure's fields may be another view's, and NumPy leaves them alone.
-    if target.ndim != source.ndim or source.descr.number == 20:
+    if target.ndim != source.ndim or source.descr.number == STRUCTURE:
         return False
     for axis in range(source.ndim):
         if target.shape[axis] != source.shape[axis] or source.shape[axis] == 0:

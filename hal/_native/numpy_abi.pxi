@@ -27,6 +27,8 @@ cdef enum:
     WRITEABLE = 0x400
     # Of a dtype: its items are objects or other pointers.
     HOLDS_POINTERS = 0x1 | 0x4
+    # The type number of dtypes with fields, and of raw bytes.
+    STRUCTURE = 20
     ABI_VERSION = 0x02000000
 
 ctypedef unsigned int (*AbiVersion)() noexcept

@@ -40,6 +40,9 @@ cdef class Packed:
                 raise RuntimeError(terms.RESIZED)
             if type(piece) is bytes:
                 copy_bytes(data + at, <bytes>piece, size)
+            elif size and (<ArrayFields*>piece).descr.number == STRUCTURE:
+                # The bytes between its fields may be another view's, which must not be sent.
+                ndarray(piece.shape, piece.dtype, buffer, at)[...] = piece
             else:
                 gather(data + at, <ArrayFields*>piece, size)
             at += padded(size)

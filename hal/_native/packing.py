@@ -2,6 +2,7 @@
 
 import functools
 import struct
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -50,7 +51,7 @@ class Packed:
 
     def write(self, buffer: Array, at: int) -> None:
         """Write it into a buffer of bytes, from a multiple of ALIGNMENT."""
-        if not 0 <= at <= len(buffer) - self.nbytes:
+        if not (0 <= at <= len(buffer) - self.nbytes and buffer.flags.writeable):
             raise ValueError("The buffer has no room for the message.")
         end = at + self.nbytes
         for piece in self._pieces:
@@ -59,7 +60,7 @@ class Packed:
                 raise RuntimeError(RESIZED)
             if type(piece) is bytes:
                 buffer.data[at : at + size] = piece
-            else:
+            elif size:  # NumPy would visit each of any number of empty items
                 np.ndarray(piece.shape, piece.dtype, buffer, at)[...] = piece
             at += padded(size)
         if at < end:
@@ -117,6 +118,8 @@ class _Packing:
         self._add((flat.node,))
         head = _sized(b"".join(self._parts))
         check_metadata(KEYS, len(head) - SIZE.size - self._value_bytes)
+        if self._nbytes > sys.maxsize // 2:  # a broadcast array can have any size, and no memory
+            raise MemoryError("The arrays are larger than any memory.")
         return [head, *self._pieces], padded(len(head)) + self._nbytes
 
     def _dtype(self, dtype: np.dtype[Any]) -> bytes:

@@ -79,7 +79,7 @@ class Description:
         """
         base = lease(self._lease_bytes) if self._lease_bytes else None
         arrays = [
-            view.copy()
+            _copy_of(view)
             if base is None or view.nbytes < LEASE_BYTES
             else np.ndarray(view.shape, view.dtype, base, at)
             for view, at in self._views
@@ -177,6 +177,11 @@ class Description:
         if (tag := self._cursor.take(1)) not in b"si":
             raise MalformedError("a key is neither a str nor an int")
         return self._cursor.value(tag, self.interpreter.scalar)
+
+
+def _copy_of(view: Array) -> Array:
+    """NumPy's own would widen empty strings, of which a message can claim any number."""
+    return view.copy() if view.itemsize else np.ndarray(view.shape, view.dtype)
 
 
 def _itself(make: Any, keys: object) -> Any:

@@ -29,5 +29,7 @@ def assert_same(found: Any, expected: Any) -> None:
             assert_same(getattr(found, field.name), getattr(expected, field.name))
     elif isinstance(expected, float):
         assert struct.pack("d", found) == struct.pack("d", expected)
+    elif isinstance(expected, complex):
+        assert_same((found.real, found.imag), (expected.real, expected.imag))
     else:
         assert found == expected

@@ -183,22 +183,23 @@ class Link:
 
     def receive(self, timeout: float) -> Received | None:
         """Return the next message, or None. Raises ClosedError if the peer has gone."""
-        record = self._hooks.hal_recv(self.channel, timeout)
-        if record is None:
-            return None
-        data, descriptors = record
         signal = self._heard
-        if data and data[0] & ~(HAS_PARCEL | HAS_SLOT_DESCRIPTOR) != VERSION:
-            raise CorruptDataError(
-                f"{self._peer.capitalize()} speaks another version of plughal's protocol. "
-                "Use the same release on both sides."
-            )
-        if not signal.decode(data):
-            raise CorruptDataError(f"A signal from {self._peer} is cut short.")
-        if signal.kind == TRACE:
+        while True:
+            record = self._hooks.hal_recv(self.channel, timeout)
+            if record is None:
+                return None
+            data, descriptors = record
+            if data and data[0] & ~(HAS_PARCEL | HAS_SLOT_DESCRIPTOR) != VERSION:
+                raise CorruptDataError(
+                    f"{self._peer.capitalize()} speaks another version of plughal's protocol. "
+                    "Use the same release on both sides."
+                )
+            if not signal.decode(data):
+                raise CorruptDataError(f"A signal from {self._peer} is cut short.")
+            if signal.kind != TRACE:
+                break
             for listen in _notices.listeners if descriptors else ():  # it may have had no room
                 listen(self.channel, signal.number, descriptors[0])
-            return self.receive(timeout)
         if signal.masks != self._peer_masks:
             self._note_masks(signal.masks)
         self._peer_epoch = signal.epoch
