@@ -19,7 +19,7 @@ from hal.ipc.wire.signals import CALL, CALL_ON, ERROR, RESULT
 from hal.plugin import Descriptor, Export
 from hal.plugin.discovery import host_hooks
 from hal.tree.mappings import mapping_of
-from hal.tree.messages import pack
+from hal.tree.messages import describer, pack
 from plughal_shm import system
 from support import fuzzing
 from support.forging import forge, store
@@ -153,6 +153,46 @@ def test_an_array_whose_strides_overflow_is_refused(spawn, monkeypatch):
     monkeypatch.setattr("hal.ipc.references.leaves.mapping_of", lambda _: mapping_of(array))
     with pytest.raises(hal.CorruptDataError, match="outside its memory"):
         worker.call("evaluate", "x[0].sum()", [lie])
+
+
+@pytest.mark.parametrize("name", ["\ud800", "a\0"], ids=["surrogate", "null"])
+def test_a_class_with_a_name_that_none_can_have_is_refused(name):
+    record = collections.namedtuple("Record", "x")
+    with hal.Server(Reader(), "reader").start(), hal.connect("reader") as client:
+        text = json.dumps({"module": "m", "name": name, "form": "namedtuple", "fields": ["x"]})
+        describer._classes[record] = text.encode()
+        with pytest.raises(hal.CorruptDataError, match="not valid"):
+            client.call("read", record(1))
+
+
+@pytest.mark.parametrize(
+    "structure",
+    [
+        {"names": ["a"], "formats": ["<f4"], "offsets": [2**31 - 1], "itemsize": 4},
+        {"names": ["a"], "formats": ["|V2147483647"], "offsets": [2], "itemsize": 4},
+        {"names": ["a", "b"], "formats": ["|V2147483647"] * 2},
+    ],
+    ids=["offset", "size", "sum"],
+)
+def test_a_structure_whose_fields_overflow_is_refused(shm_folder, structure):
+    store(shm_folder, forge({"tree": "a"}, [[[structure, [0]]], [0], [1]]))
+    with pytest.raises(hal.CorruptDataError, match="outside its item"):
+        hal.attach("stored")
+
+
+def test_a_field_of_countless_empty_items_is_refused(shm_folder):
+    structure = {"names": ["a"], "formats": [[{"names": [], "formats": []}, [2**31 - 1]]]}
+    store(shm_folder, forge({"tree": "a"}, [[[structure, [0]]], [0], [1]]))
+    with pytest.raises(hal.CorruptDataError, match="empty items"):
+        hal.attach("stored")
+
+
+def test_a_numpy_string_that_is_not_unicode_is_refused(shm_folder):
+    payload = b'"<U1"\n' + struct.pack("<I", 0x110000)
+    values = struct.pack("<cQ", b"g", len(payload)) + payload
+    store(shm_folder, forge({"tree": "v"}, [[], [], []], values=values))
+    with pytest.raises(hal.CorruptDataError, match="not Unicode"):
+        hal.attach("stored")
 
 
 def test_a_slot_that_only_claims_to_be_huge_is_not_filled():
