@@ -15,7 +15,12 @@ SHM = Path("plugins/shm/plughal_shm")
 NATIVE = Path("hal/_native")
 #: Ordinary modules that are compiled too, with the types in their .pxd files.
 TYPED = sorted(path.with_suffix(".py") for path in Path("hal/ipc").rglob("*.pxd"))
-DIRECTIVES = {"language_level": 3, "annotation_typing": False, "auto_pickle": False}
+DIRECTIVES = {
+    "language_level": 3,
+    "annotation_typing": False,
+    "auto_pickle": False,
+    "binding": False,
+}
 
 
 class OptionalBuild(build_ext):
@@ -59,7 +64,7 @@ def extension(name: str, source: Path, *macros: tuple[str, str], depends=()) -> 
         [str(source)],
         define_macros=list(macros),
         depends=list(map(str, depends)),
-        extra_compile_args=["-O2", "-g0"],
+        extra_compile_args=["-O3", "-g0", "-fno-plt"],
     )
 
 

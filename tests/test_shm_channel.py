@@ -271,7 +271,7 @@ def test_polls_that_bring_nothing_grow_rare_until_one_pays(ends):
     while not far.lane.patience:
         assert shm.hal_recv(far, 1e-4) is None
     far.lane.patience = 100
-    while not far.lane.has_paid:  # the message may come before the poll has begun
+    while not far.lane.paid:  # the message may come before the poll has begun
         (sender := threading.Timer(0.01, shm.hal_send, (near, b"", ()))).start()
         assert shm.hal_recv(far, 100) == (b"", ())
         sender.join()

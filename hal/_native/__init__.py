@@ -18,8 +18,10 @@ if compiled and not TYPE_CHECKING:
     address_of, copy_array, views_of = core.address_of, core.copy_array, core.views_of
     Envelope, Packed, Packer, Signal = core.Envelope, core.Packed, core.Packer, core.Signal
     decode_values, encode_values = core.decode_values, core.encode_values
-    Walk, build = core.Walk, core.build
+    Lock, Walk, build = core.Lock, core.Walk, core.build
 else:
+    from threading import RLock as Lock
+
     from hal._native.arrays import address_of, copy_array, views_of
     from hal._native.envelopes import Envelope
     from hal._native.packing import Packed, Packer
@@ -29,6 +31,7 @@ else:
 
 __all__ = [
     "Envelope",
+    "Lock",
     "Packed",
     "Packer",
     "Signal",

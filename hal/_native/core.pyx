@@ -4,18 +4,19 @@ cimport cython
 from cpython.bytes cimport PyBytes_FromStringAndSize, PyBytes_GET_SIZE
 from cpython.complex cimport PyComplex_FromDoubles
 from cpython.dict cimport PyDict_Next
-from cpython.list cimport PyList_AsTuple
+from cpython.list cimport PyList_AsTuple, PyList_New
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from cpython.object cimport Py_TYPE, PyObject, PyObject_TypeCheck, PyTypeObject
 from cpython.pycapsule cimport PyCapsule_GetPointer
 from cpython.pyport cimport PY_SSIZE_T_MAX
 from cpython.ref cimport Py_INCREF
-from cpython.tuple cimport PyTuple_New, PyTuple_SET_ITEM
+from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport INT64_MIN, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy
 
 from collections import OrderedDict
+from queue import SimpleQueue
 
 import numpy as np
 from numpy._core._multiarray_umath import _ARRAY_API
@@ -24,6 +25,10 @@ import hal._native.terms as terms
 
 cdef extern from "Python.h":
     int PY_LITTLE_ENDIAN
+    void PyObject_GC_Track(void*)
+    void PyObject_GC_UnTrack(void*)
+    PyObject** PySequence_Fast_ITEMS(object)
+    unsigned long PyThread_get_thread_ident()
     void* PyMem_Calloc(size_t, size_t)
     str PyUnicode_New(Py_ssize_t, Py_UCS4)
     void* PyUnicode_DATA(object)
@@ -61,3 +66,4 @@ include "packing.pxi"
 include "unpacking.pxi"
 include "envelopes.pxi"
 include "signals.pxi"
+include "locks.pxi"

@@ -79,6 +79,8 @@ cdef class _Packing:
     cdef object _describer
     cdef Py_ssize_t _next_leaf, _next_value, _next_torch, _key_bytes, _value_bytes
     cdef dict _known
+    cdef object _last_kind, _last_keys
+    cdef uint32_t _last_number
 
     cdef int fill(self, Packed packed, Walk flat, object describer) except -1:
         cdef uint32_t count = len(flat.arrays)
@@ -121,9 +123,8 @@ cdef class _Packing:
         return self._add_piece(nbytes_of(fields))
 
     cdef int _add(self, object node, int depth) except -1:
-        cdef Py_UCS4 code
         if type(node) is str:
-            return self._add_leaf() if <str>node == ARRAY else self._add_value()
+            return self._add_leaves(node)
         if depth == MAX_DEPTH:
             raise ValueError(f"The tree {terms.TOO_DEEP}")
         kind, keys, children = <tuple?>node
@@ -132,11 +133,27 @@ cdef class _Packing:
         else:
             self._add_keys(kind, keys)
         if type(children) is str:
-            for code in <str>children:
-                self._add_leaf() if code == u"a" else self._add_value()
-        else:
-            for child in <tuple?>children:
-                self._add(child, depth + 1)
+            return self._add_leaves(children)
+        for child in <tuple?>children:
+            self._add(child, depth + 1)
+        return 0
+
+    cdef int _add_leaves(self, str codes) except -1:
+        cdef list values = self._flat.values
+        cdef Text* head = self._head
+        cdef Py_ssize_t before, index = self._next_value, nbytes = self._value_bytes
+        cdef Py_UCS4 code
+        for code in codes:
+            if code == u"a":
+                self._add_leaf()
+                continue
+            value, before = values[index], head.size
+            index += 1
+            if put_common(head, value) or self._add_rare(value):
+                nbytes += head.size - before
+                if nbytes > MAX_METADATA_BYTES:
+                    check_metadata(VALUES, nbytes)
+        self._next_value, self._value_bytes = index, nbytes
         return 0
 
     cdef int _add_leaf(self) except -1:
@@ -151,34 +168,36 @@ cdef class _Packing:
             leaf = flat.ties[leaf]
         return put_count(self._head, tag, leaf)
 
-    cdef int _add_value(self) except -1:
-        cdef Py_ssize_t before = self._head.size
+    cdef int _add_rare(self, object value) except -1:
+        """Say whether it went into the description."""
         cdef uint64_t size
         cdef char* place
-        value = self._flat.values[self._next_value]
-        self._next_value += 1
-        if type(value) is bytes and len(<bytes>value) >= BLOB_BYTES:
-            size, place = len(<bytes>value), extend(self._head, 9)
-            place[0] = c'B'
-            memcpy(place + 1, &size, 8)
-            self._packed._pieces.append(value)
-            return self._add_piece(size)
-        put_value(self._head, value, None if _is_plain(value) else self._describer.scalar)
-        self._value_bytes += self._head.size - before
-        return check_metadata(VALUES, self._value_bytes)
+        if type(value) is not bytes or len(<bytes>value) < BLOB_BYTES:
+            put_value(self._head, value, None if _is_plain(value) else self._describer.scalar)
+            return True
+        size, place = len(<bytes>value), extend(self._head, 9)
+        place[0] = c'B'
+        memcpy(place + 1, &size, 8)
+        self._packed._pieces.append(value)
+        self._add_piece(size)
+        return False
 
     cdef int _add_keys(self, object kind, tuple keys) except -1:
         cdef bint is_record = isinstance(kind, type)
         cdef uint32_t count, number
         cdef uint64_t size
+        cdef char tag = c'R' if is_record else c'D' if kind is DICT else c'O'
         for key in keys:
             self._key_bytes += length_of(key)
         check_metadata(KEYS, self._key_bytes)
+        if keys is self._last_keys and kind is self._last_kind:  # as in a list of records
+            return put_count(self._head, tag, self._last_number)
         if self._known is None:
             self._known = {}
         count = len(self._known)
         number = self._known.setdefault((kind, keys) if is_record else keys, count)
-        put_count(self._head, c'R' if is_record else c'D' if kind is DICT else c'O', number)
+        self._last_kind, self._last_keys, self._last_number = kind, keys, number
+        put_count(self._head, tag, number)
         if number == count:
             count = len(keys)
             memcpy(extend(self._head, 4), &count, 4)

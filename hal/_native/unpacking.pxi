@@ -156,19 +156,22 @@ cdef class _Unpacker:
         cdef char tag = take(&self.cursor, 1)[0]
         if tag == c'a' or tag == c't':
             return self.leaf(tag == c't')
+        if tag == c'i' or tag == c's' or tag == c'f':
+            return take_value(&self.cursor, tag, None)
+        return self.other_node(tag, depth)
+
+    cdef object other_node(self, char tag, int depth):
         if tag == c'B':
             return self.blob()
         if tag not in b"LTDOR":
             return take_value(&self.cursor, tag, self.interpreter.scalar if tag == c'g' else None)
         if depth == MAX_DEPTH:
             raise MalformedError("it nests too deep")
-        if tag == c'L':
-            return self.children(self.count(), depth)
-        if tag == c'T':
-            return self.fixed_children(self.count(), depth)
+        if tag == c'L' or tag == c'T':
+            return self.children(self.count(), depth, tag == c'T')
         keys, make = self.keys(tag == c'R')
         if tag == c'R':
-            return make(self.children(len(keys), depth))
+            return make(self.children(len(keys), depth, False))
         self.add_items(len(<tuple>keys))
         cdef dict entries = {}
         for key in <tuple>keys:
@@ -183,20 +186,25 @@ cdef class _Unpacker:
             raise MalformedError("it has too many items")
         return 0
 
-    cdef list children(self, Py_ssize_t count, int depth):
+    cdef object children(self, Py_ssize_t count, int depth, bint is_tuple):
         cdef Py_ssize_t index
+        cdef int64_t number
+        if count == 0:
+            return () if is_tuple else []
         self.add_items(count)
-        # Not a list with empty places, which another thread could come upon through `gc`.
-        cdef list children = [None] * count
+        children = PyTuple_New(count) if is_tuple else PyList_New(count)
+        cdef PyObject** places = PySequence_Fast_ITEMS(children)
+        # While it has empty places, no other thread may come upon it through `gc`.
+        PyObject_GC_UnTrack(<void*>children)
         for index in range(count):
-            children[index] = self.node(depth + 1)
+            if take_small_int(&self.cursor, &number):
+                child = number
+            else:
+                child = self.node(depth + 1)
+            Py_INCREF(child)
+            places[index] = <PyObject*>child
+        PyObject_GC_Track(<void*>children)
         return children
-
-    cdef tuple fixed_children(self, Py_ssize_t count, int depth):
-        if count == 1:  # as most calls' arguments are
-            self.add_items(1)
-            return (self.node(depth + 1),)
-        return PyList_AsTuple(self.children(count, depth))
 
     cdef object leaf(self, bint is_torch):
         cdef Py_ssize_t index = take_count(&self.cursor)
@@ -225,7 +233,7 @@ cdef class _Unpacker:
         if self.known is None:
             self.known = []
         if number == len(self.known):
-            keys = tuple([self.key() for _ in range(self.count())])
+            keys = PyList_AsTuple([self.key() for _ in range(self.count())])
             make = self.interpreter.record(take_sized(&self.cursor), keys) if is_record else None
             self.known.append((keys, make))
         if number >= len(self.known) or is_record == ((<tuple>self.known[number])[1] is None):
@@ -236,7 +244,7 @@ cdef class _Unpacker:
         cdef char tag = take(&self.cursor, 1)[0]
         if tag != c's' and tag != c'i':
             raise MalformedError("a key is neither a str nor an int")
-        return take_value(&self.cursor, tag, None)
+        return take_value(&self.cursor, tag, None) if tag == c'i' else take_word(&self.cursor)
 
 
 cdef inline uint64_t read_once(const char* shared) noexcept:

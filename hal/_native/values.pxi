@@ -1,5 +1,11 @@
 # Leaves that are not arrays, as bytes. The twin of values.py.
 
+cdef enum:
+    LONGEST_WORD = 64
+
+# Recent keys in ASCII, by nine bits of a hash.
+cdef list _words = [""] * 512
+
 # Reads private bytes that came from outside, and never past their end.
 cdef struct Cursor:
     const char* at
@@ -50,28 +56,38 @@ cdef inline int put_record(Text* text, char tag, const void* payload, Py_ssize_t
     return 0
 
 
-cdef int put_value(Text* text, object value, object encode_scalar) except -1:
-    cdef double[2] reals
+cdef inline int put_common(Text* text, object value) except -1:
+    """Write one of the values that come in thousands, and say whether it was one."""
+    cdef double real
     cdef int64_t number
     cdef uint64_t magnitude
     cdef int is_huge
-    cdef char tag = c'g'
-    cdef bytes payload
     if type(value) is int:
         number = PyLong_AsLongLongAndOverflow(value, &is_huge)
-        if not is_huge and number != INT64_MIN:
-            magnitude = -number if number < 0 else number
-            put_record(text, c'i', &number, 8)
-            _shorten(text, (64 - __builtin_clzll(magnitude | 1)) // 8 + 1)
-            return 0
+        if is_huge or number == INT64_MIN:
+            return False
+        magnitude = -number if number < 0 else number
+        _put_word(text, c'i', &number, (64 - __builtin_clzll(magnitude | 1)) // 8 + 1)
+    elif type(value) is str and PyUnicode_IS_ASCII(value):
+        put_record(text, c's', PyUnicode_DATA(value), PyUnicode_GET_LENGTH(value))
+    elif type(value) is float:
+        real = value
+        _put_word(text, c'f', &real, 8)
+    else:
+        return False
+    return True
+
+
+cdef int put_value(Text* text, object value, object encode_scalar) except -1:
+    cdef double[2] reals
+    cdef char tag = c'g'
+    cdef bytes payload
+    if put_common(text, value):
+        return 0
+    if type(value) is int:
         tag, payload = c'i', value.to_bytes(value.bit_length() // 8 + 1, "little", signed=True)
     elif type(value) is str:
-        if PyUnicode_IS_ASCII(value):
-            return put_record(text, c's', PyUnicode_DATA(value), len(<str>value))
         tag, payload = c's', PyUnicode_AsEncodedString(value, "utf-8", "surrogatepass")
-    elif type(value) is float:
-        reals[0] = value
-        return put_record(text, c'f', reals, 8)
     elif value is None:
         return put_record(text, c'n', &tag, 0)
     elif type(value) is bool:
@@ -87,10 +103,16 @@ cdef int put_value(Text* text, object value, object encode_scalar) except -1:
     return put_record(text, tag, <const char*>payload, len(payload))
 
 
-cdef inline void _shorten(Text* text, uint64_t size) noexcept:
-    """Cut the last record's 8 bytes down, which is quicker than a copy of a variable size."""
-    memcpy(text.data + text.size - 16, &size, 8)
-    text.size -= 8 - size
+cdef inline int _put_word(Text* text, char tag, const void* word, uint64_t size) except -1:
+    """All 8 bytes are copied, which is quicker than a copy of a variable size."""
+    if text.capacity - text.size < 17:
+        _grow(text, 2 * text.capacity)
+    cdef char* place = text.data + text.size
+    text.size += 9 + size
+    place[0] = tag
+    memcpy(place + 1, &size, 8)
+    memcpy(place + 9, word, 8)
+    return 0
 
 
 cdef inline const char* take(Cursor* cursor, uint64_t size) except NULL:
@@ -118,18 +140,54 @@ cdef bytes take_sized(Cursor* cursor):
     return PyBytes_FromStringAndSize(take(cursor, size), size)
 
 
-cdef object take_value(Cursor* cursor, char tag, object decode_scalar):
+cdef inline bint take_small_int(Cursor* cursor, int64_t* number) noexcept:
+    """Read a whole record if it is an int of up to 8 bytes, and not among the very last."""
+    cdef uint64_t size
+    if cursor.end - cursor.at < 17 or cursor.at[0] != c'i':
+        return False
+    memcpy(&size, cursor.at + 1, 8)
+    if not 0 < size <= 8:
+        return False
+    number[0] = _int_at(cursor.at + 9, size)
+    cursor.at += 9 + size
+    return True
+
+
+cdef inline int64_t _int_at(const char* payload, uint64_t size) noexcept:
+    cdef int64_t word
+    memcpy(&word, payload + size - 8, 8)  # it ends where the int does, and starts in its size
+    return word >> 8 * (8 - size)
+
+
+cdef inline object take_value(Cursor* cursor, char tag, object decode_scalar):
+    cdef Py_ssize_t size = take_size(cursor)
+    cdef const char* payload = take(cursor, size)
+    if tag == c'i' and 0 < size <= 8:
+        return _int_at(payload, size)
+    return _value_of(tag, payload, size, decode_scalar)
+
+
+cdef object take_word(Cursor* cursor):
+    """Read a str that is likely to have come before. The same object then saves hashing it."""
     cdef Py_ssize_t size = take_size(cursor), index
     cdef const char* payload = take(cursor, size)
+    cdef uint32_t mixed = 0
+    if size > LONGEST_WORD:
+        return _value_of(c's', payload, size, None)
+    for index in range(size):
+        mixed = (mixed ^ <uint8_t>payload[index]) * 0x9E3779B1U
+    word = _words[mixed >> 23]
+    if length_of(word) != size or memcmp(PyUnicode_DATA(word), payload, size) != 0:
+        word = _value_of(c's', payload, size, None)
+        if PyUnicode_IS_ASCII(word):
+            _words[mixed >> 23] = word
+    return word
+
+
+cdef object _value_of(char tag, const char* payload, Py_ssize_t size, object decode_scalar):
     cdef double[2] reals
-    cdef int64_t number
     if tag == c'i':
-        if not 0 < size <= 8:
-            return int.from_bytes(payload[:size], "little", signed=True)
-        number = <signed char>payload[size - 1]
-        for index in range(size - 2, -1, -1):
-            number = number * 256 + <unsigned char>payload[index]
-        return number
+        return int.from_bytes(payload[:size], "little", signed=True)
     if tag == c's':
         try:
             return PyUnicode_DecodeUTF8(payload, size, "surrogatepass")

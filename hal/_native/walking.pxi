@@ -52,6 +52,8 @@ cdef class Walk:
         if type(item) is tuple:
             return self._container(TUPLE, None, <tuple>item, depth)
         if type(item) is dict:
+            if depth < MAX_DEPTH and self._take_if_like_latest(<dict>item):
+                return self._latest
             return self._dict(<dict>item, depth)
         if type(item) is list:
             return self._container(LIST, None, PyList_AsTuple(item), depth)
@@ -78,6 +80,33 @@ cdef class Walk:
         return ARRAY
 
     @cython.final
+    cdef bint _take_if_like_latest(self, dict item) except -1:
+        """Take a dict's leaves if its node is `_latest`, which saves making its parts."""
+        cdef Py_ssize_t count = len(item), position = 0, index = 0
+        cdef PyObject* key
+        cdef PyObject* child
+        if self._latest is None or self._latest[0] is not DICT or self.items + count > MAX_ITEMS:
+            return False
+        cdef tuple keys = self._latest[1]
+        cdef char* codes = <char*>PyUnicode_DATA(self._latest[2])
+        if len(keys) != count:
+            return False
+        while PyDict_Next(item, &position, &key, &child):
+            if <object>key is not keys[index]:
+                return False
+            if not (_is_plain(<object>child) if codes[index] == c'v' else is_array(<object>child)):
+                return False
+            index += 1
+        # Nothing here runs Python code, so the dict stays as it is.
+        self.items, position = self.items + count, 0
+        while PyDict_Next(item, &position, &key, &child):
+            if is_array(<object>child):
+                self._array(<object>child)
+            else:
+                self.values.append(<object>child)
+        return True
+
+    @cython.final
     cdef object _dict(self, dict item, int depth):
         cdef Py_ssize_t count = len(item), position = 0, index = 0
         cdef tuple keys = PyTuple_New(count), children = PyTuple_New(count)
@@ -98,7 +127,7 @@ cdef class Walk:
     @cython.final
     cdef object _container(self, object kind, tuple keys, tuple children, int depth):
         cdef Py_ssize_t count = len(children), index = 0
-        cdef list nodes = None
+        cdef list nodes = None, values = self.values
         if depth == MAX_DEPTH:
             raise RefusedError(terms.TOO_DEEP)
         self.items += count
@@ -108,7 +137,12 @@ cdef class Walk:
         cdef char* code = <char*>PyUnicode_DATA(codes)
         try:
             for index in range(count):
-                node = self._walk(children[index], depth + 1)
+                child = <object>PyTuple_GET_ITEM(children, index)
+                if nodes is None and _is_plain(child):  # a call for each would double the time
+                    values.append(child)
+                    code[index] = c'v'
+                    continue
+                node = self._walk(child, depth + 1)
                 if nodes is not None:
                     nodes.append(node)
                 elif node is VALUE or node is ARRAY:

@@ -1,6 +1,7 @@
 """Fixed-size dtypes as JSON."""
 
 import functools
+import math
 import re
 from typing import Any
 
@@ -10,6 +11,7 @@ from hal.tree.text import from_json, to_json
 
 _TYPE_STRING = re.compile(r"[<>|][biufcSUV][0-9]{1,10}|[<>][mM]8(\[[0-9]{0,10}[A-Za-z]{1,2}\])?")
 _EXTENSION = "ml_dtypes."
+_MOST_EMPTY_ITEMS = 256
 
 
 def is_extension(dtype: np.dtype[Any]) -> bool:
@@ -24,6 +26,8 @@ def encode_dtype(dtype: np.dtype[Any]) -> Any:
             f"has dtype {dtype}, whose items live outside the array. "
             "Convert it to a fixed-size dtype, or to a list."
         )
+    if _repeats_nothing(dtype):
+        raise TypeError(f"has a field of dtype {dtype}, whose items are empty. Leave it out.")
     if dtype.subdtype is not None:
         return [encode_dtype(dtype.base), list(dtype.shape)]
     if dtype.names is not None:
@@ -56,9 +60,15 @@ def decode_dtype(code: Any) -> np.dtype[Any]:
         return _simple_dtype(code)
     if type(code) is list:
         base, shape = code
-        return np.dtype((decode_dtype(base), tuple(shape)))
+        if _repeats_nothing(subarray := np.dtype((decode_dtype(base), tuple(shape)))):
+            raise ValueError("a field is an array of empty items")
+        return subarray
     structure: Any = {**code, "formats": [decode_dtype(field) for field in code["formats"]]}
     dtype: np.dtype[Any] = np.dtype(structure)
+    # NumPy checks this too, but in numbers that overflow.
+    for field, offset, *_ in (dtype.fields or {}).values():
+        if not 0 <= offset <= dtype.itemsize - field.itemsize:
+            raise ValueError("a field lies outside its item")
     return dtype
 
 
@@ -74,6 +84,16 @@ def dtype_from_text(text: bytes) -> np.dtype[Any]:
     if dtype.subdtype is not None:
         raise ValueError(f"no array has dtype {dtype}")
     return dtype
+
+
+def _repeats_nothing(dtype: np.dtype[Any]) -> bool:
+    """Billions of empty items fit in no bytes, and NumPy visits each one to copy them."""
+    return dtype.base.itemsize == 0 and bool(dtype.shape) and _parts_of(dtype) > _MOST_EMPTY_ITEMS
+
+
+def _parts_of(dtype: np.dtype[Any]) -> int:
+    fields = [field for field, *_ in (dtype.base.fields or {}).values()]
+    return math.prod(filter(None, dtype.shape)) * (sum(map(_parts_of, fields)) or 1)
 
 
 def _is_word(text: bytes) -> bool:

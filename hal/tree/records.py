@@ -44,6 +44,8 @@ def check_class(description: Any) -> None:
     words = module, name, description.get("token", ""), *fields
     if form not in ("namedtuple", "dataclass") or set(map(type, words)) != {str}:
         raise ValueError("a class is described wrongly")
+    if b"\0" in name.encode():  # which itself refuses a lone surrogate
+        raise ValueError("no class has such a name")
 
 
 def check_keys(description: dict[str, Any], keys: list[str | int]) -> None:

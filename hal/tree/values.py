@@ -1,5 +1,6 @@
 """Leaves that are not arrays, as bytes: the core's records, and NumPy's scalars among them."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ def decode_scalar(payload: bytes) -> Any:
     dtype = dtype_from_text(text)
     if dtype.itemsize != len(data):
         raise ValueError(f"a scalar of dtype {dtype} has {len(data)} bytes")
+    if dtype.kind == "U" and (np.frombuffer(data, f"{dtype.byteorder}u4") > sys.maxunicode).any():
+        raise ValueError("a string is not Unicode")
     return np.ndarray((), dtype, bytearray(data))[()]
 
 

@@ -7,7 +7,6 @@ until it is given its outcome. The supervisor takes the turn when no caller does
 
 import contextlib
 import functools
-import threading
 from collections.abc import Callable, Container
 from math import inf
 from queue import SimpleQueue
@@ -16,6 +15,7 @@ from time import monotonic
 from typing import Any
 
 from hal._futures import Completer
+from hal._native import Lock
 from hal.errors import ClosedError, HalError
 from hal.ipc.client.futures import CANCELLED, CallFuture
 from hal.ipc.client.state import (
@@ -65,7 +65,7 @@ class Driver:
         self.owner: Callable[[], object] = lambda: None
         #: Guards `calls`, the turn, and sending. Never taken twice by one thread, but it knows its
         #: owner.
-        self._lock: Any = threading.RLock()
+        self._lock: Any = Lock()
         self._link: Link | None = None
         self._known: Container[int] = ()
         #: The thread that has the turn, or 0.
@@ -510,7 +510,7 @@ class Driver:
     def disown(self, refusal: Callable[[], HalError]) -> None:
         """In a forked child, which lacks the threads that held the lock and awaited the calls."""
         self.refusal = refusal
-        self._lock, self._link, self._reader = threading.RLock(), None, 0
+        self._lock, self._link, self._reader = Lock(), None, 0
         self.calls, self.completer = Calls(CALLS_AHEAD), Completer()
 
 

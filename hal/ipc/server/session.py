@@ -3,12 +3,11 @@
 import contextlib
 import functools
 import sys
-import threading
 import traceback
 from typing import Any
 
 from hal._checks import check_public
-from hal._native import Packed
+from hal._native import Lock, Packed
 from hal.errors import CorruptDataError
 from hal.ipc.references.carrier import ReferenceLink
 from hal.ipc.references.leaves import packer
@@ -28,7 +27,7 @@ class Session:
         #: Is a KeyboardInterrupt meant for this process, or merely what a method raised?
         self._stops_on_ctrl_c = stops_on_ctrl_c
         #: Guards the link's sending side, and `unanswered`.
-        self.lock = threading.RLock()
+        self.lock = Lock()
         #: The numbers of the calls that have been left to other threads, until they reply.
         self.unanswered: set[int] = set()
         self.is_closed = False
@@ -104,8 +103,9 @@ class Session:
     def _run(self, request: Received) -> Any:
         name, args, kwargs = _method_name(request.name), request.tree, None
         if type(args) is not tuple:
-            kwargs = args
-            args = tuple([kwargs.pop(key) for key in list(kwargs) if type(key) is int])
+            kwargs, args = args, []
+            while len(args) in kwargs:
+                args.append(kwargs.pop(len(args)))
         if request.kind == CALL:
             method = getattr(self.target, name)
         else:

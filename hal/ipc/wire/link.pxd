@@ -7,7 +7,8 @@ from hal._native.core cimport Packed as CPacked
 from hal._native.core cimport Signal as CSignal
 from hal.ipc.wire.slots cimport Inbox, InSlot, Outbox, OutSlot
 
-cdef int CALL_ON, FAILED, TRACE, WITHDRAWN, HAS_PARCEL, HAS_SLOT_DESCRIPTOR, VERSION, ENVELOPE_BYTES
+cdef int CALL_ON, FAILED, TRACE, WITHDRAWN, HAS_PARCEL, HAS_SLOT_DESCRIPTOR, VERSION
+cdef int ENVELOPE_BYTES, SPARE_SIGNALS
 
 
 @cython.final
@@ -41,7 +42,7 @@ cdef class Link:
     @cython.locals(signal=CSignal)
     cdef CSignal _signal(self, int kind, uint64_t number, bytes name)
 
-    @cython.locals(data=bytes, signal=CSignal, message=Received)
+    @cython.locals(_=int, data=bytes, signal=CSignal, message=Received)
     cpdef Received receive(self, timeout)
 
     @cython.final

@@ -16,6 +16,7 @@ from hal.ipc.wire.signals import (
     HAS_PARCEL,
     HAS_SLOT_DESCRIPTOR,
     MAX_NAME_BYTES,
+    SPARE_SIGNALS,
     TRACE,
     VERSION,
     WITHDRAWN,
@@ -184,7 +185,7 @@ class Link:
     def receive(self, timeout: float) -> Received | None:
         """Return the next message, or None. Raises ClosedError if the peer has gone."""
         signal = self._heard
-        while True:
+        for _ in range(SPARE_SIGNALS):  # a flood of notices must not hold up a server's loop
             record = self._hooks.hal_recv(self.channel, timeout)
             if record is None:
                 return None
@@ -200,6 +201,8 @@ class Link:
                 break
             for listen in _notices.listeners if descriptors else ():  # it may have had no room
                 listen(self.channel, signal.number, descriptors[0])
+        else:
+            return None
         if signal.masks != self._peer_masks:
             self._note_masks(signal.masks)
         self._peer_epoch = signal.epoch

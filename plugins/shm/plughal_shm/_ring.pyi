@@ -5,9 +5,10 @@ NBYTES: int
 
 class Ring:
     patience: float
-    has_paid: bool
+    paid: int
     is_crowded: bool
     says_crowded: bool
+    is_used: bool
     def __init__(
         self, memory: Any, is_first: bool, writer: io.FileIO, reader: io.FileIO
     ) -> None: ...
@@ -19,4 +20,4 @@ class Ring:
     def wake(self) -> None: ...
     def hush(self) -> None: ...
 
-def with_messages(rings: list[Ring], seconds: float, is_crowded: bool) -> list[int]: ...
+def with_messages(rings: list[Ring], seconds: float, yields: bool) -> list[int]: ...

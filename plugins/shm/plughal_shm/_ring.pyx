@@ -75,7 +75,8 @@ cdef class Ring:
     cdef uint32_t _written, _known_taken, _read
     cdef object _ring_bell, _hush_bell
     cdef public double patience
-    cdef public bint has_paid, is_crowded, says_crowded
+    cdef public unsigned long long paid
+    cdef public bint is_crowded, says_crowded, is_used
 
     def __cinit__(self, memory, bint is_first, writer, reader):
         """The two ends differ in `is_first`. The files are the pipes for waking."""
@@ -105,6 +106,7 @@ cdef class Ring:
         memcpy(cell.data, <const char*>data, size)
         cell.descriptors, cell.form = descriptors, size | IS_CROWDED * self.says_crowded
         self._written += 1
+        self.is_used = True
         store16(&cell.stamp, self._written)
         # With the fence in `doze`: either the reader sees this message, or we see that it sleeps.
         fence()
@@ -116,10 +118,12 @@ cdef class Ring:
         cdef Wanted wanted = self._wanted()
         cdef Cell* cell = &self._incoming.cells[self._read % CELLS]
         cdef uint16_t form, descriptors
+        cdef bint yields
         if load16(wanted.place) != wanted.stamp:
-            if not _spin(&wanted, 1, min(timeout, self.patience), self.is_crowded):
+            yields = self.is_crowded or self.says_crowded
+            if not _spin(&wanted, 1, min(timeout, self.patience), yields):
                 return None
-            self.has_paid = True
+            self.paid += 1
         form, descriptors = load16(&cell.form), load16(&cell.descriptors)
         if form & ~IS_CROWDED > MOST_BYTES:
             raise CorruptDataError("The other process sent a message that is too long.")
@@ -145,7 +149,7 @@ cdef class Ring:
         return Wanted(&self._incoming.cells[self._read % CELLS].stamp, <uint16_t>(self._read + 1))
 
 
-def with_messages(list rings not None, double seconds, bint is_crowded):
+def with_messages(list rings not None, double seconds, bint yields):
     """Poll for up to so long, and return the indices of the rings that have a message."""
     cdef tuple held = tuple(rings)  # which another thread cannot free meanwhile
     cdef Py_ssize_t count = len(held), index
@@ -155,8 +159,8 @@ def with_messages(list rings not None, double seconds, bint is_crowded):
     try:
         for index in range(count):
             wanted[index] = (<Ring?>held[index])._wanted()
-        if not _has_come(wanted, count):
-            _spin(wanted, count, seconds, is_crowded)
+        if not (_has_come(wanted, count) or _spin(wanted, count, seconds, yields)):
+            return []
         return [index for index in range(count) if _has_come(wanted + index, 1)]
     finally:
         PyMem_Free(wanted)
@@ -176,7 +180,8 @@ cdef inline bint _has_come(Wanted* wanted, Py_ssize_t count) noexcept nogil:
     return False
 
 
-cdef bint _spin(Wanted* wanted, Py_ssize_t count, double seconds, bint is_crowded) noexcept:
+cdef bint _spin(Wanted* wanted, Py_ssize_t count, double seconds, bint yields) noexcept:
+    """False if the time ran out, even if that was because a yield took so long."""
     cdef double end
     cdef int look
     if not seconds > 0:
@@ -187,11 +192,11 @@ cdef bint _spin(Wanted* wanted, Py_ssize_t count, double seconds, bint is_crowde
             for look in range(LOOKS_PER_CLOCK):
                 if _has_come(wanted, count):
                     return True
-                if is_crowded:
+                if yields:
                     sched_yield()
                     break
                 relax()
-    return _has_come(wanted, count)
+    return False
 
 
 cdef inline double _now() noexcept nogil:

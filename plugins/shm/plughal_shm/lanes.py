@@ -22,6 +22,11 @@ _F_GETPIPE_SZ = 1032
 #: Waking a sleeping process costs more than a whole small call, so a wait starts by polling.
 SPIN_SECONDS = 200e-6
 _MOST_WAITS_BETWEEN_SPINS = 256
+#: A poll that yields takes little from the others and must outlast their turns, so it is longer.
+_YIELDING_SPINS = 5
+#: A poll that yields and fails may have given some busy process a whole time slice. It takes so
+#: many that succeed to make up for that.
+_COST_OF_YIELDING = 32
 
 
 def gone() -> ClosedError:
@@ -33,13 +38,13 @@ class Pipes:
 
     def __init__(self, writer: io.FileIO, reader: io.FileIO) -> None:
         self._writer, self._reader = writer, reader
-        #: The longest that `take` polls, and whether that has brought a message.
-        self.patience = 0.0
-        self.has_paid = False
-        #: Has the server more clients calling than there are cores? They then hand the cores to
-        #: each other as they poll. Otherwise that would hand a whole time slice to any busy
-        #: process. The first is what the peer last said, and the second what we tell it.
+        #: The longest that `take` polls, and how many messages that has brought.
+        self.patience, self.paid = 0.0, 0
+        #: Are more processes calling each other than there are cores? They then yield the cores to
+        #: each other as they poll. The first is what the peer last said, and the second what we do.
         self.is_crowded = self.says_crowded = False
+        #: Set by `put`, for a `Census`.
+        self.is_used = False
 
     @property
     def capacity(self) -> int:
@@ -48,15 +53,17 @@ class Pipes:
 
     def put(self, data: bytes, descriptors: int) -> None:
         """`descriptors` is the number of those that were sent for it, or 0."""
+        self.is_used = True
         if self._writer.write(_RECORD.pack(descriptors, self.says_crowded, data)) is None:
             raise ClosedError("The other process has stopped reading.")
 
     def take(self, timeout: float) -> tuple[bytes, Any] | None:
         """Return a message, with the number of its descriptors or else (), if one comes soon."""
         if (record := self._read()) is None:
-            if (record := spin(self._read, min(timeout, self.patience), self.is_crowded)) is None:
+            yields = self.is_crowded or self.says_crowded
+            if (record := spin(self._read, min(timeout, self.patience), yields)) is None:
                 return None
-            self.has_paid = True
+            self.paid += 1
         if len(record) != _RECORD.size:
             raise CorruptDataError("The other process sent a part of a message.")
         descriptors, self.is_crowded, data = _RECORD.unpack(record)
@@ -83,13 +90,13 @@ class Closed:
         raise gone()
 
 
-def spin(attempt: Callable[[], _T], seconds: float, is_crowded: bool) -> _T | None:
+def spin(attempt: Callable[[], _T], seconds: float, yields: bool) -> _T | None:
     """Repeat an attempt until it gives something, for up to so long."""
     end = perf_counter() + seconds
     while perf_counter() < end:
         if found := attempt():
             return found
-        if is_crowded:
+        if yields:
             os.sched_yield()
     return None
 
@@ -101,14 +108,15 @@ class Backoff:
         #: How many waits will not poll, now and after the next poll that comes to nothing.
         self._waits_left = self._waits_next = 0
 
-    def after_sleep(self, has_paid: bool) -> float:
+    def after_sleep(self, paid: int, yields: bool) -> float:
         """A wait has had to sleep. Return how long the next should poll.
 
-        `has_paid` says whether polling has brought a message since the last one that slept.
+        `paid` is how many messages polling has brought since the last one that slept.
         """
         if self._waits_left:
             self._waits_left -= 1
         else:
+            has_paid = paid >= (_COST_OF_YIELDING if yields else 1)
             self._waits_left = 0 if has_paid else self._waits_next
             self._waits_next = min(2 * self._waits_left + 1, _MOST_WAITS_BETWEEN_SPINS)
-        return 0.0 if self._waits_left else SPIN_SECONDS
+        return 0.0 if self._waits_left else SPIN_SECONDS * (_YIELDING_SPINS if yields else 1)

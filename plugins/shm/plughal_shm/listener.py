@@ -32,7 +32,7 @@ class Listener(Endpoint):
         #: Those of its channels that have rings, and their rings.
         self._ringed: list[Channel] = []
         self._rings: list[Any] = []
-        self._patience, self._has_paid, self._kernel_due = lanes.SPIN_SECONDS, False, 0.0
+        self._patience, self._paid, self._kernel_due = lanes.SPIN_SECONDS, 0, 0.0
         #: The channels of the latest messages, from which it tells how many clients are calling.
         self._recent: list[int] = []
         self._is_crowded = False
@@ -71,7 +71,7 @@ class Listener(Endpoint):
         found = self._look(0, asks_kernel=not timeout or monotonic() >= self._kernel_due)
         if not found and timeout:
             found = self._poll(min(timeout, self._patience))
-            self._has_paid |= bool(found)
+            self._paid += bool(found)
             found = found or self._sleep(timeout)
         self._recent += map(id, found)
         if len(self._recent) >= _RECENT_MESSAGES:
@@ -104,7 +104,7 @@ class Listener(Endpoint):
         return found
 
     def _sleep(self, timeout: float) -> list[Endpoint]:
-        self._patience, self._has_paid = self.backoff.after_sleep(self._has_paid), False
+        self._patience, self._paid = self.backoff.after_sleep(self._paid, self._is_crowded), 0
         events = self.sleep(timeout if all([ring.doze() for ring in self._rings]) else 0)  # noqa: C419
         for ring in self._rings:
             ring.wake()

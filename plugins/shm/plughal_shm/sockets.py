@@ -20,6 +20,7 @@ from typing import Any
 import hal
 from hal.plugin import Descriptor, Memory
 from plughal_shm import lanes, system
+from plughal_shm.census import Census
 from plughal_shm.exchange import allocate_shared, map_shared
 from plughal_shm.lanes import Backoff, Closed, Pipes, gone
 
@@ -64,6 +65,8 @@ class Channel(Endpoint):
         #: What its poller waits for, by descriptor; and the one of those that announces messages.
         self.events: dict[int, int] = {}
         self.bell = -1
+        #: The peer's, or 0 if that cannot be seen.
+        self.pid = 0
         self.on_close: Callable[[Channel], None] | None = None
         self._descriptors_sent = 0
         super().__init__(connection)
@@ -110,6 +113,7 @@ class Channel(Endpoint):
         if not all(stat.S_ISFIFO(os.fstat(end.fileno()).st_mode) for end in (incoming, outgoing)):
             raise gone()
         if pid := self.peer_pid():
+            self.pid = pid
             self.owned.append(peer := system.pidfd(pid))
             self.events[peer.fileno()] = select.POLLIN
         # For reading and writing, so that a write can never bring SIGPIPE.
@@ -132,7 +136,9 @@ class Channel(Endpoint):
         """Sleep for a message, once polling has brought none."""
         lane, deadline = self.lane, monotonic() + timeout
         if timeout:
-            lane.patience, lane.has_paid = self.backoff.after_sleep(lane.has_paid), False
+            yields = lane.is_crowded or lane.says_crowded
+            lane.patience, lane.paid = self.backoff.after_sleep(lane.paid, yields), 0
+            _census.take(_calling_channels)
         while True:
             events = self.sleep(timeout) if not timeout or lane.doze() else ()
             lane.wake()
@@ -180,10 +186,16 @@ def _pipe() -> Descriptor:
     return Descriptor(one_end)
 
 
+def _calling_channels() -> list[Channel]:
+    """A listener judges its own channels' crowd, by the clients that it hears from."""
+    return [each for each in list(_endpoints) if isinstance(each, Channel) and not each.on_close]
+
+
 def _close_inherited() -> None:
     for endpoint in list(_endpoints):
         endpoint.close()
 
 
+_census = Census()
 _endpoints: "weakref.WeakSet[Endpoint]" = weakref.WeakSet()
 os.register_at_fork(after_in_child=_close_inherited)

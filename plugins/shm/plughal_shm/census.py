@@ -1,0 +1,30 @@
+"""Noticing that this process and the peers that it is calling have too few cores between them."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from hal.errors import ClosedError
+
+_INTERVAL_SECONDS = 0.005
+
+
+class Census:
+    def __init__(self) -> None:
+        self._due = 0.0
+
+    def take(self, channels: Callable[[], list[Any]]) -> None:
+        """Tell each channel that has been sent on since the last time whether there is a crowd."""
+        if (now := monotonic()) < self._due:
+            return
+        self._due, lanes, cores = now + _INTERVAL_SECONDS, [], os.sched_getaffinity(0)
+        for channel in channels():
+            with contextlib.suppress(ClosedError, OSError):  # its peer has gone
+                if (lane := channel.lane).is_used:
+                    lane.is_used = False
+                    lanes.append(lane)
+                    cores |= os.sched_getaffinity(channel.pid)
+        for lane in lanes:
+            lane.says_crowded = len(lanes) >= len(cores)
