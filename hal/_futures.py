@@ -110,15 +110,15 @@ class Pending(Future[Any]):
             raise asyncio.CancelledError
         return self.result()
 
-    def finish_if_unwatched(self, result: Any) -> bool:
-        """Set the result, unless that might run anyone's code. Say whether it is set."""
+    def succeed(self, result: Any, completer: "Completer") -> None:
+        """On this thread, if that keeps the order and cannot run anyone's code."""
         self._result = result
-        if not self.__dict__.setdefault("_is_unwatched", True):
-            return False
+        if completer._backlog or not self.__dict__.setdefault("_is_unwatched", True):
+            completer.complete(self, False, result)
+            return
         self._state = _FINISHED
         if self._latch is not None:
             self._latch.set()
-        return True
 
     def mark_cancelled(self) -> None:
         Future.cancel(self)
@@ -201,11 +201,6 @@ class Completer:
     def start(self) -> None:
         start_thread(_THREAD_NAME, self._run)
         self._started = True
-
-    def succeed(self, future: Pending, value: Any) -> None:
-        """On this thread, if that cannot block and keeps the order."""
-        if self._backlog or not future.finish_if_unwatched(value):
-            self.complete(future, False, value)
 
     def complete(self, future: Pending, failed: bool, value: Any) -> None:
         self._add(

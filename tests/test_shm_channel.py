@@ -297,6 +297,38 @@ def test_clients_are_told_to_yield_while_they_outnumber_the_cores(listening, mon
     assert yielding_after_calls_from(clients[1:]) == [False, False]
 
 
+def test_a_caller_yields_while_it_and_its_peers_outnumber_the_cores(listening, monkeypatch):
+    def yielding_after_calls_to(peers):
+        for _ in range(2):
+            for near, far in peers:
+                shm.hal_send(near, b"call", ())
+                assert shm.hal_recv(far, 0) == (b"call", ())
+            assert shm.hal_recv(peers[0][0], 1e-4) is None
+        return [far.lane.is_crowded for _, far in peers]
+
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0, 1})
+    monkeypatch.setattr("plughal_shm.census._INTERVAL_SECONDS", 0)
+    monkeypatch.setattr("plughal_shm.sockets._census._due", 0)
+    workers = [listening[1]() for _ in range(2)]
+    # Only these: another test's worker may be called at any time.
+    monkeypatch.setattr("plughal_shm.sockets._calling_channels", lambda: [n for n, _ in workers])
+    assert yielding_after_calls_to(workers[:1]) == [False]
+    assert yielding_after_calls_to(workers) == [True, True]
+    assert yielding_after_calls_to(workers[1:]) == [False]
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {0})
+    assert yielding_after_calls_to(workers[1:]) == [True]
+    monkeypatch.setattr("os.sched_getaffinity", lambda pid: {bool(pid)})  # a core for each
+    assert yielding_after_calls_to(workers[1:]) == [False]
+
+
+def test_polls_that_yield_grow_rare_unless_many_pay():
+    def polls(paid, yields):
+        backoff = lanes.Backoff()
+        return sum(backoff.after_sleep(paid, yields) > 0 for _ in range(300))
+
+    assert (polls(1, False), polls(100, True), polls(10, True)) == (300, 300, 8)
+
+
 @on_a_ring
 @pytest.mark.parametrize("plain_side", ["connects", "listens"])
 def test_a_compiled_end_and_a_plain_end_agree_on_pipes(listening, plain_side, monkeypatch):

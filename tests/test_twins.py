@@ -39,6 +39,12 @@ VARIED = {
     "values": (None, True, -300, 1 << 70, 1.5, 2j, "größe", b"few", b"many" * 300, np.int8(3)),
     7: [Point(1, Layer([])), Point(2, 3), collections.OrderedDict(a=1, b=2), {"a": 3, "b": 4}],
 }
+#: Each is much like the one before, and there are more keys than the core remembers.
+RECORDS = [
+    *({"a": a, "b": b} for a in (1, GRID, [2]) for b in (1, 2.0, GRID, GRID.T, np.int8(1), 1)),
+    *({"a": 1}, {"a": 1}, {"b": 1}, collections.OrderedDict(b=1), {"b": 1}, {}, {}),
+    {f"{start}{number}": 0 for number in range(600) for start in ("a", "é", "k" * 62)},
+]
 
 
 @pytest.fixture(params=[pytest.param("COMPILED", marks=needs_core), "PLAIN"])
@@ -88,6 +94,7 @@ def test_the_two_cores_share_no_function():
 @needs_core
 @given(twins.trees_of(twins.leaves | st.builds(twins.Borrowed, st.integers(0, 2))))
 @example(VARIED)
+@example(RECORDS)
 @example(twins.ALIASES)
 def test_a_tree_is_taken_apart_and_built_alike(tree):
     assert_agree(lambda core: parts(core, tree))
@@ -99,6 +106,7 @@ def test_a_tree_is_taken_apart_and_built_alike(tree):
 @settings(max_examples=150)
 @given(twins.trees, st.booleans())
 @example(VARIED, False)
+@example(RECORDS, False)
 @example([*twins.ALIASES, noise(LEASE_BYTES), noise(LEASE_BYTES - 1)], True)
 def test_what_either_packs_both_read(tree, lends):
     flat = PLAIN.Flat(tree, "tree")

@@ -18,6 +18,7 @@ Copies: TypeAlias = dict[Hashable, tuple[Array, object]]
 #: Subclasses whose attributes say nothing about what the values mean.
 _HARMLESS_SUBCLASSES = (np.memmap, np.matrix)
 _REFUSALS = (BufferError, RuntimeError, TypeError, ValueError)
+_TORCH_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQefdFD"))
 
 
 def is_torch(item: object) -> bool:
@@ -71,9 +72,6 @@ def _from_dlpack(item: Any) -> Array:
 
 
 def from_torch(tensor: Any, copies: Copies) -> Array:
-    torch = sys.modules["torch"]
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        raise TypeError("is a sparse, nested or quantized tensor. Pass its parts as dense tensors.")
     try:
         if tensor.is_cpu:
             return _torch_values(tensor)
@@ -83,6 +81,10 @@ def from_torch(tensor: Any, copies: Copies) -> Array:
             copies[key] = _torch_values(tensor.detach().cpu()), tensor
         return copies[key][0]
     except _REFUSALS as error:
+        if str(tensor.layout) != "torch.strided" or tensor.is_nested or tensor.is_quantized:
+            raise TypeError(
+                "is a sparse, nested or quantized tensor. Pass its parts as dense tensors."
+            ) from None
         raise TypeError(f"is a tensor whose values cannot be read: {error}") from error
 
 
@@ -102,11 +104,12 @@ def _torch_values(tensor: Any) -> Array:
 
 def to_torch(array: Array, torch: Any) -> Any:
     """Share a writable array with torch. Raises TypeError if torch lacks the dtype."""
-    dtype = array.dtype
+    if (dtype := array.dtype) in _TORCH_DTYPES:
+        return torch.from_numpy(array)
     if is_extension(dtype):
         if dtype.name.startswith(("float", "bfloat")) and hasattr(torch, dtype.name):
             bits = torch.from_numpy(array.view(f"i{dtype.itemsize}"))
             return bits.view(getattr(torch, dtype.name))
-    elif dtype.kind in "biufc" and dtype.char not in "gG":
-        return torch.from_numpy(array if dtype.isnative else array.astype(dtype.newbyteorder()))
+    elif dtype.newbyteorder() in _TORCH_DTYPES:
+        return torch.from_numpy(array.astype(dtype.newbyteorder()))
     raise TypeError(f"has dtype {dtype}, which torch lacks.")

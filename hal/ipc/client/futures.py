@@ -45,7 +45,7 @@ class CallFuture(Pending):
         """It may be called twice, after Ctrl-C."""
         completer = self._driver.completer
         if outcome.kind == RESULT:
-            completer.succeed(self, outcome.tree)
+            self.succeed(outcome.tree, completer)
         elif outcome.kind != WITHDRAWN:
             completer.complete(self, True, failure_of(outcome))
         elif outcome is not CANCELLED:  # Ctrl-C stopped `cancel` once it had the ticket

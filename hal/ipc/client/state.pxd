@@ -20,7 +20,7 @@ cdef class Calls:
     cdef public object queued, certainty
     cdef public dict in_flight, watched, undelivered
     cdef public Py_ssize_t threads
-    cdef Py_ssize_t _ahead
+    cdef Py_ssize_t _ahead, _largest
     cdef object _asked
 
     cpdef bint is_busy(self) except -1

@@ -82,6 +82,8 @@ class Calls:
         self.threads, self._ahead = 1, ahead
         self.certainty = SURE
         self._asked = 0
+        #: No call in flight has larger arguments.
+        self._largest = 0
 
     # Questions
 
@@ -99,7 +101,7 @@ class Calls:
         count = len(self.in_flight)
         if self.certainty is not SURE or count >= self.threads + self._ahead:
             return False
-        if count <= self.threads:
+        if count <= self.threads or count * self._largest < WINDOW_BYTES:
             return True
         nbytes = 0
         for call in self.in_flight.values():
@@ -144,6 +146,7 @@ class Calls:
     def send(self, call: Call, number: int, slot: Any) -> None:
         before = call.state
         call.state = _SEND[before]
+        self._largest = max(call.nbytes, self._largest if self.in_flight else 0)
         call.number, call.slot, call.packed = number, slot, None
         self.in_flight[number] = call
         if before is QUEUED:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any, TypeVar
 
+import hal
 from hal.errors import ClosedError, CorruptDataError
 
 _T = TypeVar("_T")
@@ -20,7 +21,8 @@ _T = TypeVar("_T")
 _RECORD = struct.Struct("<I?251p")
 _F_GETPIPE_SZ = 1032
 #: Waking a sleeping process costs more than a whole small call, so a wait starts by polling.
-SPIN_SECONDS = 200e-6
+#: Plain Python spends much of the shorter time on the call itself.
+SPIN_SECONDS = 200e-6 if hal.compiled else 400e-6
 _MOST_WAITS_BETWEEN_SPINS = 256
 #: A poll that yields takes little from the others and must outlast their turns, so it is longer.
 _YIELDING_SPINS = 5

@@ -1,0 +1,62 @@
+"""The lock on the call path, which is the compiled core's own or else `threading.RLock`."""
+
+import threading
+import time
+
+import pytest
+
+from hal._native import Lock
+from support.interrupts import on_another_thread
+
+
+def test_it_lets_one_thread_in_at_a_time_and_strands_none():
+    lock, counts = Lock(), [0]
+
+    def count():
+        for _ in range(300):
+            with lock:
+                before = counts[0]
+                time.sleep(0)
+                counts[0] = before + 1
+
+    threads = [threading.Thread(target=count, daemon=True) for _ in range(8)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(60)
+    assert counts == [2400]
+
+
+def test_its_owner_may_take_it_again_and_alone_may_release_it():
+    def try_it():
+        with pytest.raises(RuntimeError, match="un-acquired"):
+            lock.release()
+        return lock._is_owned(), lock.acquire(blocking=False)
+
+    lock = Lock()
+    with lock:
+        with lock:
+            assert lock._is_owned()
+        assert on_another_thread(try_it) == (False, False)
+    assert not lock._is_owned()
+    assert on_another_thread(try_it) == (False, True)
+
+
+def test_ctrl_c_ends_a_wait_for_it_and_leaves_it_sound(ctrl_c_soon):
+    lock, is_held, may_go = Lock(), threading.Event(), threading.Event()
+
+    def hold():
+        with lock:
+            is_held.set()
+            may_go.wait()
+
+    (holder := threading.Thread(target=hold)).start()
+    is_held.wait()
+    try:
+        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            ctrl_c_soon()
+            lock.acquire()
+    finally:
+        may_go.set()
+    assert on_another_thread(lock.acquire)
+    holder.join()
