@@ -27,7 +27,7 @@ class OptionalBuild(build_ext):
     """All of the extensions, or none."""
 
     def run(self) -> None:
-        self.parallel = self.parallel or len(os.sched_getaffinity(0))
+        self.parallel = self.parallel or os.cpu_count()
         try:
             super().run()
         except Exception as error:
@@ -69,12 +69,13 @@ def extension(name: str, source: Path, *macros: tuple[str, str], depends=()) -> 
 
 
 def extensions() -> list[Extension]:
-    sources = [*NATIVE.glob("*.p[xy][dix]"), *TYPED, *(path.with_suffix(".pxd") for path in TYPED)]
+    ring, types = SHM / "_ring.pyx", [path.with_suffix(".pxd") for path in TYPED]
+    sources = [*NATIVE.glob("*.p[xy][dix]"), *TYPED, *types, ring]
     checksums = " ".join(f"{path}:{zlib.crc32(path.read_bytes())}" for path in sorted(sources))
     core = NATIVE / "core.pyx"
     return [
         extension("hal._native.core", core, ("HAL_SOURCES", f'"{checksums}"'), depends=sources),
-        extension("plughal_shm._ring", SHM / "_ring.pyx"),
+        extension("plughal_shm._ring", ring),
         *(extension(f"hal._native.{path.stem}", path) for path in TYPED),
     ]
 

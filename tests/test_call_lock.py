@@ -1,5 +1,6 @@
 """The lock on the call path, which is the compiled core's own or else `threading.RLock`."""
 
+import sys
 import threading
 import time
 
@@ -60,3 +61,28 @@ def test_ctrl_c_ends_a_wait_for_it_and_leaves_it_sound(ctrl_c_soon):
         may_go.set()
     assert on_another_thread(lock.acquire)
     holder.join()
+
+
+def test_a_thread_that_pauses_only_while_it_holds_it_cannot_keep_others_out():
+    lock, has_entered = Lock(), threading.Event()
+
+    def hog():
+        while not has_entered.is_set():
+            with lock:
+                time.sleep(0.001)
+            sum(range(100_000))  # which keeps the interpreter to itself
+
+    def enter():
+        with lock:
+            has_entered.set()
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    try:
+        (holder := threading.Thread(target=hog)).start()
+        on_another_thread(enter)
+        assert has_entered.is_set()
+    finally:
+        has_entered.set()
+        sys.setswitchinterval(interval)
+        holder.join()

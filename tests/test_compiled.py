@@ -43,13 +43,19 @@ def test_the_setting_chooses_the_core(built, monkeypatch):
         assert run_python(code) == printed
 
 
+def rename_a_term(root):
+    for path in root.glob("hal/**/*.py"):
+        path.write_text(path.read_text().replace("BLOB_BYTES", "LARGE_BYTES"))
+
+
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
         (lambda root: next(root.glob("hal/_native/core.*.so")).unlink(), "Install a C compiler"),
         (lambda root: (root / "hal/ipc/wire/link.py").write_text("\n"), "link.py has changed"),
+        (rename_a_term, "sources have changed"),
     ],
-    ids=["missing", "stale"],
+    ids=["missing", "stale", "renamed"],
 )
 def test_a_core_that_is_missing_or_stale_is_not_used(built, tmp_path, monkeypatch, change, reason):
     for package in (hal, plughal_shm):

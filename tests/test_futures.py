@@ -16,7 +16,7 @@ from hal.ipc.client.driver import REST_SECONDS
 from hal.ipc.client.supervisor import Supervisor
 from hal.plugin import hookimpl, wrap
 from support.interrupts import interrupted_runs
-from support.processes import wait_until
+from support.processes import run_python, wait_until
 
 
 class Readers:
@@ -55,6 +55,7 @@ def hurried(spawn, monkeypatch):
 
     monkeypatch.setattr(Supervisor, "is_resting", False, raising=False)
     monkeypatch.setattr(Supervisor, "_nap", nap_longer)
+    monkeypatch.setattr("hal.ipc.client.driver.HURRY_SECONDS", 60)
 
     def start(**options):
         worker = spawn(**options)
@@ -132,6 +133,62 @@ def test_an_interrupt_as_a_reply_is_read_costs_that_future_at_most(hurried):
         assert np.array_equal(futures[1].result(30), [2, 2, 2])
         submit_two()
     assert outcomes == {"lost", (1, 1, 1)}
+
+
+@pytest.mark.parametrize(
+    "in_handler",
+    ["worker.call('echo', 1)", "worker.submit('echo', 1).result()", "worker.close(60)"],
+)
+def test_a_signal_handler_may_use_the_worker_during_a_long_wait_for_a_future(tmp_path, in_handler):
+    code = f"""
+        import threading
+        from support.processes import wait_until
+        from support.service import Service
+        def handler(*_):
+            open({str(tmp_path / "go")!r}, "w").close()
+            {in_handler}
+            print("handled")
+        def interrupt():
+            wait_until(lambda: worker._driver.calls.watched and future._latch)
+            time.sleep(0.2)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        signal.signal(signal.SIGUSR1, handler)
+        worker = hal.spawn(Service)
+        future = worker.submit("block", {str(tmp_path)!r}, "answered")
+        threading.Thread(target=interrupt).start()
+        print(future.result())
+    """
+    assert run_python(code) == "handled\nanswered\n"
+
+
+def test_a_wait_that_would_be_for_its_own_thread_is_refused(hurried):
+    class Handler:
+        @hookimpl
+        def hal_recv(self):
+            if threading.current_thread() is threading.main_thread() and not refusals:
+                with pytest.raises(RuntimeError, match="A signal handler or finalizer") as caught:
+                    second.result()
+                refusals.append(caught)
+
+    worker, refusals = hurried(), []
+    first, second = worker.submit("sleep", 0.05), worker.submit("echo", 2)
+    with wrap(Handler()):
+        assert (first.result(), second.result()) == (0.05, 2)
+    assert len(refusals) == 1
+
+
+def test_a_handlers_exception_as_queued_calls_are_sent_reaches_its_thread(hurried):
+    class Handler:
+        @hookimpl
+        def hal_send(self):
+            if threading.current_thread() is threading.main_thread():
+                raise TimeoutError("the alarm")
+
+    worker = hurried()
+    futures = [worker.submit("sleep", 0.5), *(worker.submit("echo", n) for n in range(20))]
+    with wrap(Handler()), pytest.raises(TimeoutError, match="the alarm"):
+        futures[-1].exception()
+    assert [future.result() for future in futures] == [0.5, *range(20)]
 
 
 def test_a_future_that_an_interrupted_wait_left_locked_does_not_stop_the_worker(spawn, tmp_path):

@@ -15,8 +15,8 @@ from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport INT64_MIN, int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy
 
+import threading
 from collections import OrderedDict
-from queue import SimpleQueue
 
 import numpy as np
 from numpy._core._multiarray_umath import _ARRAY_API

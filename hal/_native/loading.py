@@ -42,6 +42,8 @@ def load_core() -> str | None:
         return f"it was not built for this Python. {_REBUILD}"
     except ImportError as error:
         return f"{error}. Install a release of plughal that fits."
+    except AttributeError as error:
+        return f"its sources have changed since it was built ({error}). Install plughal again."
     checksums = dict(entry.split(":") for entry in core.SOURCES.split())
     for path, checksum in checksums.items():
         if _checksum_of(path) not in (None, int(checksum)):

@@ -2,15 +2,16 @@
 
 @cython.final
 cdef class Lock:
-    """The interpreter's lock makes each step atomic, so only a thread that must wait does more."""
+    """The interpreter's lock makes each step atomic, so a real lock is needed only for waiting."""
 
     cdef unsigned long _owner
     cdef Py_ssize_t _depth, _waiting
-    # It holds at most one item, which tells a waiter to look again.
-    cdef object _releases
+    cdef object _real
+    # Is the real lock held for the owner?
+    cdef bint _is_really_held
 
     def __cinit__(self):
-        self._releases = SimpleQueue()
+        self._real = threading.Lock()
 
     def __enter__(self):
         self.acquire(True)
@@ -19,16 +20,17 @@ cdef class Lock:
         self.release()
 
     cpdef bint acquire(self, bint blocking=True) except -1:
-        cdef unsigned long thread = PyThread_get_thread_ident()
-        while self._depth and self._owner != thread:
+        if (self._depth or self._waiting) and not self._is_owned():
             if not blocking:
                 return False
+            if self._depth and not self._is_really_held:
+                self._is_really_held = self._real.acquire(False)
             self._waiting += 1
             try:
-                self._releases.get()
+                self._is_really_held = self._real.acquire()
             finally:
                 self._waiting -= 1
-        self._owner = thread
+        self._owner = PyThread_get_thread_ident()
         self._depth += 1
         return True
 
@@ -36,8 +38,9 @@ cdef class Lock:
         if not self._is_owned():
             raise RuntimeError("cannot release un-acquired lock")
         self._depth -= 1
-        if self._waiting and not self._depth and self._releases.empty():
-            self._releases.put(None)
+        if self._is_really_held and not self._depth:
+            self._is_really_held = False
+            self._real.release()
 
     cpdef bint _is_owned(self) noexcept:
         return self._depth and self._owner == PyThread_get_thread_ident()

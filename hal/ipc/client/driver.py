@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable, Container
 from math import inf
 from queue import SimpleQueue
-from threading import get_ident
+from threading import get_ident, main_thread
 from time import monotonic
 from typing import Any
 
@@ -52,6 +52,8 @@ SLICE_SECONDS = 0.05
 #: How long the supervisor stands back for a thread that may read its futures' replies itself.
 #: Having other threads hand a reply on takes ten times as long as a small call does.
 REST_SECONDS = 0.001
+#: How long such a thread reads. After that it sleeps, and its signal handlers may make calls.
+HURRY_SECONDS = 0.002
 
 
 class Driver:
@@ -200,8 +202,10 @@ class Driver:
     def hurry(self, call: Call, seconds: float) -> None:
         """For a thread that waits for a future: read the replies itself, if it may."""
         self._is_lively = True
-        if not self._lock._is_owned():  # by what this signal handler or finalizer has interrupted
-            self._read_for(call, seconds)
+        if not self.is_reentered():
+            self._read_for(call, min(seconds, HURRY_SECONDS))
+        elif seconds == inf and call.outcome is None:
+            raise _reentered()
 
     def watch(self, call: Call) -> None:
         """See that its reply is read as soon as it comes."""
@@ -340,6 +344,8 @@ class Driver:
             try:
                 self._send(link, call)
             except Exception as error:
+                if _may_be_a_handlers(error):
+                    raise  # and the supervisor tries again
                 self.calls.fail(call, failed(error))
             call = self.calls.next_to_send()
 
@@ -512,6 +518,11 @@ class Driver:
         self.refusal = refusal
         self._lock, self._link, self._reader = Lock(), None, 0
         self.calls, self.completer = Calls(CALLS_AHEAD), Completer()
+
+
+def _may_be_a_handlers(error: Exception) -> bool:
+    """Signal handlers run on the main thread alone, and may raise anything."""
+    return get_ident() == main_thread().ident and not isinstance(error, HalError | MemoryError)
 
 
 def _reentered() -> RuntimeError:

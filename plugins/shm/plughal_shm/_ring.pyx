@@ -10,6 +10,7 @@ The peer can write anything here at any time. No position or size is trusted for
 cimport cython
 from cpython.buffer cimport PyBUF_WRITABLE, PyBuffer_Release, PyObject_GetBuffer
 from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport uint8_t, uint16_t, uint32_t
 from libc.string cimport memcpy
@@ -124,6 +125,7 @@ cdef class Ring:
             if not _spin(&wanted, 1, min(timeout, self.patience), yields):
                 return None
             self.paid += 1
+            PyErr_CheckSignals()  # while Ctrl-C cannot yet cost the message
         form, descriptors = load16(&cell.form), load16(&cell.descriptors)
         if form & ~IS_CROWDED > MOST_BYTES:
             raise CorruptDataError("The other process sent a message that is too long.")

@@ -80,7 +80,8 @@ class ChannelHooks:
 
     @hookimpl
     def hal_capacity(self, channel: Channel) -> int:
-        return int(channel.lane.capacity)
+        # A subclass may have channels of its own, of which only the least that any holds is known.
+        return int(channel.lane.capacity) if isinstance(channel, Channel) else 16
 
     @hookimpl
     def hal_hang_up(self, endpoint: Endpoint) -> None:

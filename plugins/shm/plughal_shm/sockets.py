@@ -45,7 +45,7 @@ class Endpoint:
         self.poller = select.poll()
         self.poller.register(self.socket, select.POLLIN)
         self.backoff = Backoff()
-        _endpoints.add(self)
+        _endpoints[id(self)] = self
 
     def sleep(self, timeout: float) -> list[tuple[int, int]]:
         """Wait until there is something to read, or the peer has gone. Empty on a timeout."""
@@ -186,16 +186,21 @@ def _pipe() -> Descriptor:
     return Descriptor(one_end)
 
 
+def _all_endpoints() -> list[Endpoint]:
+    """From a snapshot, since another thread may be making one."""
+    return [endpoint for each in _endpoints.valuerefs() if (endpoint := each()) is not None]
+
+
 def _calling_channels() -> list[Channel]:
     """A listener judges its own channels' crowd, by the clients that it hears from."""
-    return [each for each in list(_endpoints) if isinstance(each, Channel) and not each.on_close]
+    return [each for each in _all_endpoints() if isinstance(each, Channel) and not each.on_close]
 
 
 def _close_inherited() -> None:
-    for endpoint in list(_endpoints):
+    for endpoint in _all_endpoints():
         endpoint.close()
 
 
 _census = Census()
-_endpoints: "weakref.WeakSet[Endpoint]" = weakref.WeakSet()
+_endpoints: "weakref.WeakValueDictionary[int, Endpoint]" = weakref.WeakValueDictionary()
 os.register_at_fork(after_in_child=_close_inherited)
