@@ -165,16 +165,19 @@ def test_a_wait_that_would_be_for_its_own_thread_is_refused(hurried):
     class Handler:
         @hookimpl
         def hal_recv(self):
-            if threading.current_thread() is threading.main_thread() and not refusals:
+            if threading.current_thread() is threading.main_thread() and not futures[1].done():
                 with pytest.raises(RuntimeError, match="A signal handler or finalizer") as caught:
-                    second.result()
+                    futures[1].result()
                 refusals.append(caught)
 
-    worker, refusals = hurried(), []
-    first, second = worker.submit("sleep", 0.05), worker.submit("echo", 2)
-    with wrap(Handler()):
-        assert (first.result(), second.result()) == (0.05, 2)
-    assert len(refusals) == 1
+    def is_refused():  # unless the supervisor has read the replies
+        futures[:] = worker.submit("sleep", 0.01), worker.submit("echo", 2)
+        with wrap(Handler()):
+            assert [future.result() for future in futures] == [0.01, 2]
+        return refusals
+
+    worker, futures, refusals = hurried(), [], []
+    wait_until(is_refused)
 
 
 def test_a_handlers_exception_as_queued_calls_are_sent_reaches_its_thread(hurried):
@@ -184,11 +187,19 @@ def test_a_handlers_exception_as_queued_calls_are_sent_reaches_its_thread(hurrie
             if threading.current_thread() is threading.main_thread():
                 raise TimeoutError("the alarm")
 
+    def is_raised():  # unless the supervisor has sent the calls
+        futures = [worker.submit("sleep", 0.1), *(worker.submit("echo", n) for n in range(20))]
+        try:
+            with wrap(Handler()):
+                futures[-1].exception()
+            return False
+        except TimeoutError:
+            return True
+        finally:
+            assert [future.result() for future in futures] == [0.1, *range(20)]
+
     worker = hurried()
-    futures = [worker.submit("sleep", 0.5), *(worker.submit("echo", n) for n in range(20))]
-    with wrap(Handler()), pytest.raises(TimeoutError, match="the alarm"):
-        futures[-1].exception()
-    assert [future.result() for future in futures] == [0.5, *range(20)]
+    wait_until(is_raised)
 
 
 def test_a_future_that_an_interrupted_wait_left_locked_does_not_stop_the_worker(spawn, tmp_path):

@@ -107,7 +107,7 @@ def test_the_objects_of_a_device_that_has_died_describe_themselves():
 
 def test_the_library_prints_nothing():
     # What `sys.exit("words")` in a worker prints, and the commands.
-    allowed = "hal/ipc/child.py", "hal/cli/"
+    allowed = "hal/ipc/server/child.py", "hal/cli/"
     paths = [*ROOT.glob("hal/**/*.py"), *ROOT.glob("plugins/*/plughal_*/*.py")]
     printing = {
         str(path.relative_to(ROOT))

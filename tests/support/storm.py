@@ -16,6 +16,7 @@ import time
 import numpy as np
 
 import hal
+from hal.ipc.server import reserve
 from hal.testing.kernels import Kernels
 from support import programs
 from support.processes import fork, holdings, wait_for_holdings, wait_until
@@ -169,8 +170,9 @@ def storm(kills, seed):
         rounds = sum(actor.rounds for actor in actors[1:])
         while len(actors) > 1:
             actors.pop().kill()
-        # The server has what it inherited, its listener and its name, and its own threads.
-        most = {"descriptors": holdings()["descriptors"] + 1, "mappings": 1, "threads": 4}
+        # The server has what it inherited, its listener, name and reserve, and its own threads.
+        descriptors = holdings()["descriptors"] + 1 + reserve._KEPT
+        most = {"descriptors": descriptors, "mappings": 1, "threads": 4}
         wait_for_holdings(most, actors[0].pid)
     finally:
         for actor in actors:

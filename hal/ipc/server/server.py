@@ -119,6 +119,7 @@ class Server:
         """Ask it to finish the calls in flight, and end. Safe in a method or a signal handler."""
         self._is_stopping = True
         if not self._finished.is_set:
+            self._reserve.spend()
             with contextlib.suppress(HalError):  # a connection wakes the loop
                 self._hooks.hal_hang_up(self._hooks.hal_connect(self._address))
 
