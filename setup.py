@@ -64,7 +64,11 @@ def extension(name: str, source: Path, *macros: tuple[str, str], depends=()) -> 
         [str(source)],
         define_macros=list(macros),
         depends=list(map(str, depends)),
-        extra_compile_args=["-O3", "-g0", "-fno-plt"],
+        extra_compile_args=[
+            "-g0",
+            "-fno-plt",
+            *([] if "-O" in os.getenv("CFLAGS", "") else ["-O3"]),
+        ],
     )
 
 

@@ -59,9 +59,16 @@ def install(folder, origin, extras=""):
     return python
 
 
-@pytest.fixture(scope="module", params=["wheel", "git"])
-def python(request, tmp_path_factory):
-    return install(tmp_path_factory.mktemp(request.param), request.param, "[examples]")
+@pytest.fixture(scope="module", autouse=True)
+def quick_builds():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CFLAGS", "-O0")
+        yield
+
+
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    return install(tmp_path_factory.mktemp("wheel"), "wheel", "[examples]")
 
 
 def assert_recovered(printed):
@@ -70,7 +77,9 @@ def assert_recovered(printed):
     assert "Left in shared memory: nothing" in printed
 
 
-def test_the_quickstart_runs_on_the_compiled_core(python, tmp_path):
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_quickstart_runs_on_the_compiled_core(origin, python, tmp_path):
+    python = python if origin == "wheel" else install(tmp_path, origin)
     assert "The compiled core is in use." in run(python, "-m", "hal", "devices", cwd=tmp_path)
     assert_recovered(run(python, ROOT / "examples/quickstart.py", cwd=tmp_path))
 
@@ -120,7 +129,6 @@ def wheels(python):
     return folder
 
 
-@pytest.mark.parametrize("python", ["wheel"], indirect=True)
 def test_every_wheel_ships_its_types(wheels):
     marked = set()
     for wheel in wheels.glob("*.whl"):
@@ -130,7 +138,6 @@ def test_every_wheel_ships_its_types(wheels):
     assert marked == {f"{package}/py.typed" for package in packages}
 
 
-@pytest.mark.parametrize("python", ["wheel"], indirect=True)
 def test_the_outside_backend_conforms_and_is_not_the_default(python, wheels, tmp_path):
     run(python, "-m", "pip", "install", *wheels.glob("plughal_disk-*.whl"), cwd=tmp_path)
     code = "import hal; print(*(info.id for info in hal.devices()), hal.open().info.id)"
@@ -163,7 +170,9 @@ def pixels(path):
 def test_one_setting_moves_the_examples_to_vulkan(request, tmp_path, monkeypatch):
     prepare(request, "vulkan")
     source, python = clone_and_environment(tmp_path)
-    run(python, "-m", "pip", "install", ".", "./plugins/vulkan", cwd=source)
+    with monkeypatch.context() as patch:  # this way, the examples also run on the plain twins
+        patch.setenv("CC", str(tmp_path / "no-such-compiler"))
+        run(python, "-m", "pip", "install", ".", "./plugins/vulkan", cwd=source)
     for backend in ("shm", "vulkan"):
         monkeypatch.setenv("HAL_BACKEND", backend)
         example = ROOT / "examples/image_filter.py"
