@@ -144,9 +144,9 @@ class Calls:
             self.watched[call] = None
 
     def send(self, call: Call, number: int, slot: Any) -> None:
+        self._largest = max(call.nbytes, self._largest if self.in_flight else 0)
         before = call.state
         call.state = _SEND[before]
-        self._largest = max(call.nbytes, self._largest if self.in_flight else 0)
         call.number, call.slot, call.packed = number, slot, None
         self.in_flight[number] = call
         if before is QUEUED:
