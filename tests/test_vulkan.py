@@ -77,6 +77,20 @@ def test_small_commands_are_submitted_in_batches_and_large_ones_at_once(device, 
     assert spy.count("vkQueueSubmit") == 4
 
 
+def test_streams_reuse_semaphores_which_last_until_the_device_is_idle(backend, monkeypatch):
+    streams, devices = Spy(monkeypatch, "streams"), Spy(monkeypatch, "device")
+    with hal.open(backend) as device:
+        tensor = device.empty(4, "u4")
+        for number in range(50):
+            tensor.fill(number, stream=device.stream())
+            assert tensor.numpy().tolist() == [number] * 4
+            device.pool.trim()
+        assert devices.count("vkCreateSemaphore") < 10
+        assert streams.count("vkDestroySemaphore") + devices.count("vkDestroySemaphore") == 0
+    names = [call[0] for call in devices.calls]
+    assert names.index("vkDeviceWaitIdle") < names.index("vkDestroySemaphore")
+
+
 def test_a_replay_is_one_submission_and_records_nothing(device, kernels, monkeypatch):
     stream, tensor = device.stream(), device.zeros(4, "u4")
     with stream.capture() as capture:

@@ -20,6 +20,9 @@ class Device:
         self.loss: str | None = None
         self.allocations = 0
         self._kept: list[tuple[Callable[..., None], Any]] = []
+        #: Those of dropped streams, each with its value. A driver's thread may go on using one
+        #: after it has reached that, so none is destroyed until the device is idle.
+        self.spare_semaphores: list[tuple[Any, int]] = []
         # One family for every stream, so that no buffer ever changes owner.
         family, count = adapter.families[0]
         count = min(count, _MAX_QUEUES)
@@ -59,6 +62,13 @@ class Device:
         handle = self.make(kind, **fields)
         self._kept.append((getattr(lib, f"vkDestroy{kind}"), handle))
         return handle
+
+    def take_semaphore(self) -> tuple[Any, int]:
+        """Return a pointer to a timeline semaphore, and the value that it has reached."""
+        if self.spare_semaphores:
+            return self.spare_semaphores.pop()
+        timeline = struct("VkSemaphoreTypeCreateInfo", semaphoreType=vk.VK_SEMAPHORE_TYPE_TIMELINE)
+        return ffi.new("VkSemaphore *", self.keep("Semaphore", pNext=timeline)), 0
 
     def function(self, name: str) -> Any:
         """One of an extension's functions, which the loader does not export."""

@@ -24,9 +24,8 @@ class Stream:
     def __init__(self, device: Device) -> None:
         self._device = device
         self._queue = next(device.queues)
-        timeline = struct("VkSemaphoreTypeCreateInfo", semaphoreType=vk.VK_SEMAPHORE_TYPE_TIMELINE)
-        self._semaphore = ffi.new("VkSemaphore *", device.make("Semaphore", pNext=timeline))
-        self._submitted = self._finished = 0
+        self._semaphore, value = device.take_semaphore()
+        self._submitted = self._finished = value
         self._batch: Batch | None = None
         self._weight = 0
         #: The other streams that the next submission waits for, each with a value.
@@ -115,7 +114,7 @@ class Stream:
     def destroy(self) -> None:
         for batch in self._batches:
             batch.destroy()
-        lib.vkDestroySemaphore(self._device.handle, self._semaphore[0], NULL)
+        self._device.spare_semaphores.append((self._semaphore, self._submitted))
 
     def _submit_info(self, awaited: "dict[Stream, int]") -> Any:
         values = struct(
