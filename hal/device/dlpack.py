@@ -28,7 +28,7 @@ _TYPE_CODES = {
     "float8_e8m0fnu": 14,
 }
 _NAMES = {code: name for name, code in _TYPE_CODES.items()} | {6: "bool"}
-_READ_ONLY = 1
+_READ_ONLY, _IS_COPIED = 1, 2
 
 
 class _Tensor(ctypes.Structure):
@@ -101,6 +101,13 @@ def capsule_for(
         array.strides or c_strides(shape, size) if tensor.strides else ()
     ):
         tensor.strides[axis] = stride // size
+    return capsule
+
+
+def mark_copied(capsule: Any) -> Any:
+    """Say that its consumer is the memory's only owner. A capsule with no version cannot."""
+    if _is_named(capsule, b"dltensor_versioned"):
+        _Versioned.from_address(_pointer_of(capsule, b"dltensor_versioned")).flags |= _IS_COPIED
     return capsule
 
 

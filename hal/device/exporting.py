@@ -75,7 +75,8 @@ def capsule(
         if stream not in (None, ANY_STREAM):
             raise BufferError(f"{tensor!r} is exported as CPU memory, which has no stream.")
         if copy or not tensor.nbytes:
-            return dlpack.capsule_of(tensor.numpy(), max_version)
+            made = dlpack.capsule_of(tensor.numpy(), max_version)
+            return dlpack.mark_copied(made) if copy else made
         stream = DEFAULT_STREAM  # pinned memory may be read by a copy that is still queued
     else:
         if not (stream is None or (isinstance(stream, int) and stream >= ANY_STREAM)):
@@ -84,7 +85,8 @@ def capsule(
             tensor = tensor.device.put(tensor)
         stream = stream or DEFAULT_STREAM
     array, export = _share(tensor, stream)
-    return dlpack.capsule_for(array, device, export, max_version)
+    made = dlpack.capsule_for(array, device, export, max_version)
+    return dlpack.mark_copied(made) if copy else made
 
 
 def array_interface(tensor: "Tensor") -> dict[str, Any]:

@@ -1,12 +1,14 @@
 """Checking the caller's `out` against a tree, before anything is written."""
 
 import itertools
+import math
 from collections import defaultdict
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from hal._native import address_of
 from hal.device.checks import device_dtype
 from hal.device.context import Block, Context
 from hal.device.tensor import Tensor
@@ -59,12 +61,35 @@ def check_targets(
 
 
 def check_arrays_apart(out: Flat) -> None:
-    views = [(index, array) for index, array in enumerate(out.arrays) if array.size]
+    views = [(index, array) for index, array in enumerate(out.arrays) if array.nbytes]
     if len(views) > 1 and not all(array.base is None for _, array in views):
-        ranges = sorted((*byte_bounds(array), index) for index, array in views)
-        for first, second in _neighbours_that_meet(ranges):
-            if np.shares_memory(out.arrays[first], out.arrays[second]):
-                raise _overlap(out, first, second)
+        groups: list[list[int]] = []
+        reach = 0
+        for start, stop, index in sorted((*byte_bounds(array), index) for index, array in views):
+            if start >= reach:
+                groups.append([])
+            groups[-1].append(index)
+            reach = max(reach, stop)
+        for group in groups:
+            if len(group) > 1:
+                _check_interleaved(out, group)
+
+
+def _check_interleaved(out: Flat, group: list[int]) -> None:
+    """Mark each array's items on a map. Comparing every pair of a matrix's columns takes longer."""
+    arrays = [out.arrays[index] for index in group]
+    origin, end = byte_bounds(arrays[0])[0], max(byte_bounds(array)[1] for array in arrays)
+    offsets = [address_of(array) - origin for array in arrays]
+    unit = math.gcd(*offsets, *(n for array in arrays for n in (array.itemsize, *array.strides)))
+    taken = np.zeros((end - origin) // unit, bool)
+    for index, array, offset in zip(group, arrays, offsets):
+        strides = [stride // unit for stride in array.strides]
+        shape = (*array.shape, array.itemsize // unit)
+        marks = np.ndarray(shape, bool, taken, offset // unit, (*strides, 1))
+        if marks.any():
+            first = next(n for n, other in zip(group, arrays) if np.shares_memory(other, array))
+            raise _overlap(out, first, index)
+        marks[...] = True
 
 
 def _check_apart(out: Flat) -> None:
@@ -73,12 +98,9 @@ def _check_apart(out: Flat) -> None:
         if span := tensor._span():
             ranges[span[0]].append((span[1], span[2], index))
     for parts in ranges.values():
-        for first, second in _neighbours_that_meet(sorted(parts)):
-            raise _overlap(out, first, second)
-
-
-def _neighbours_that_meet(ranges: list[tuple[int, int, int]]) -> list[tuple[int, int]]:
-    return [(one[2], other[2]) for one, other in itertools.pairwise(ranges) if other[0] < one[1]]
+        for (_, stop, first), (start, _, second) in itertools.pairwise(sorted(parts)):
+            if start < stop:
+                raise _overlap(out, first, second)
 
 
 def _overlap(out: Flat, first: int, second: int) -> ValueError:

@@ -323,6 +323,15 @@ def test_arrays_of_out_may_interleave_or_be_empty_but_not_overlap(device):
     assert whole.tolist() == [1, 2] * 3
 
 
+def test_arrays_of_out_may_not_overlap_across_one_that_lies_between_them(device):
+    tensors, whole = device.put([np.full(4, float(number)) for number in range(3)]), np.zeros(12)
+    with pytest.raises(ValueError, match=r"out\[0\] and out\[2\] overlap"):
+        device.get(tensors, out=[whole[0:8:2], whole[1:9:2], whole[2:10:2]])
+    assert not whole.any()
+    device.get(tensors, out=list(whole.reshape(4, 3)[::-1].T))
+    assert whole.tolist() == [0, 1, 2] * 4
+
+
 def test_a_bounded_source_is_checked_by_its_real_extent_before_anything_is_written(device):
     bounded, out = device.allocate(hal.TensorSpec(hal.Bounded(5), "f8")), device.put([np.zeros(5)])
     bounded.write(device.put(np.ones(2)))
