@@ -186,7 +186,7 @@ def test_a_message_to_a_polling_peer_and_its_answer_take_no_system_call(listenin
 def test_a_call_to_a_polling_worker_rings_no_bell(spawn):
     worker = spawn()
     worker.call("execute", "from plughal_shm import sockets")
-    worker.call("execute", "for each in sockets._endpoints: each.lane.patience = 100")
+    worker.call("execute", "for each in sockets._all_endpoints(): each.lane.patience = 100")
     worker.call("echo", 0)
     with reads_and_writes() as counts:
         for number in range(100):
