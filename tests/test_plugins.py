@@ -13,7 +13,7 @@ from support.processes import run_python
 from support.service import Service
 
 pytestmark = pytest.mark.usefixtures("only_these_backends")
-HOOKS = {name for name in vars(HookSpecs) if name.startswith("hal_")}
+HOOKS = {name for name in dir(HookSpecs) if name.startswith("hal_")}
 
 
 def backend(name, body="", software=False, priority=0, version=1):

@@ -93,7 +93,9 @@ def launch(
         block = span[0]
         (written_spans if written else read_spans).append(span)
         offset, strides = block.offset + span[1], tensor._strides()
-        bindings.append((block.memory, offset, nbytes, dtype, tensor._shape, strides, written))
+        bindings.append(
+            Binding(block.memory, offset, nbytes, dtype, tensor._shape, strides, written)
+        )
     if needs_table:
         raise ValueError(
             "The kernel follows addresses, which only an index table holds, but the launch has "

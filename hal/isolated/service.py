@@ -9,7 +9,7 @@ from hal.config import Choice
 from hal.device.selection import choose
 from hal.errors import DeviceLostError, HalError
 from hal.ipc.references.leaves import Exported
-from hal.plugin import Bytes, DeviceInfo, Kind, Limits, Memory, Reflected, Region
+from hal.plugin import Binding, Bytes, DeviceInfo, Kind, Limits, Memory, Reflected, Region
 from hal.shared.arrays import keep_here
 
 
@@ -158,7 +158,7 @@ class Service:
 
     def _launch(self, stream: int, kernel: int, size: Any, bindings: Any, scalars: Any) -> None:
         handles = self._handles
-        bound: Any = [(handles[memory], *rest) for memory, *rest in bindings]
+        bound = [Binding(handles[memory], *rest) for memory, *rest in bindings]
         self._hooks.hal_launch(handles[stream], handles[kernel], size, bound, scalars)
 
     def _replay(self, stream: int, recording: int) -> None:

@@ -13,7 +13,7 @@ from hal.errors import BackendUnavailableError
 from hal.plugin.handles import Backend
 from hal.plugin.specs import HOOK_SETS, OPTIONAL_HOOKS, HookSpecs
 
-_NAMES = tuple(name for name in vars(HookSpecs) if name.startswith("hal_"))
+_NAMES = tuple(name for name in dir(HookSpecs) if name.startswith("hal_"))
 _OPTIONAL = frozenset(f"hal_{name}" for name in OPTIONAL_HOOKS)
 _lock = threading.RLock()
 #: Each makes a wrapper for one backend instance.
@@ -56,22 +56,26 @@ class Hooks(HookSpecs):
         self.present = frozenset(name for name in _NAMES if self._caller(name).get_hookimpls())
         self._wrappers: dict[object, object] = {}
         with _lock:
-            for make in _makers:
-                self._add_wrapper(make)
-            self._bind()
+            self.rewrap()
             _live.add(self)
 
     def _caller(self, name: str) -> pluggy.HookCaller:
         caller: pluggy.HookCaller = getattr(self._manager.hook, name)
         return caller
 
-    def _add_wrapper(self, make: "Callable[[Hooks], object]") -> None:
-        self._wrappers[make] = wrapper = make(self)
-        self._manager.register(wrapper)
-
-    def _bind(self) -> None:
-        for name in self.present:
-            setattr(self, name, _fastest_route(self._caller(name)))
+    def rewrap(self) -> None:
+        """Take on the wrappers that this process now has, and no others."""
+        for make in self._wrappers.keys() - _makers:
+            self._manager.unregister(self._wrappers.pop(make))
+        for make in _makers:
+            if make not in self._wrappers:
+                self._wrappers[make] = wrapper = make(self)
+                self._manager.register(wrapper)
+        callers = {name: self._caller(name) for name in self.present}
+        #: The hooks that may run beside the others.
+        self.concurrent = {name for name, caller in callers.items() if _is_concurrent(caller)}
+        for name, caller in callers.items():
+            setattr(self, name, _fastest_route(caller))
 
 
 @contextlib.contextmanager
@@ -97,16 +101,14 @@ def wrap_each(make: Callable[[Hooks], object]) -> Iterator[None]:
     with _lock:
         _makers.append(make)
         for hooks in _live:
-            hooks._add_wrapper(make)
-            hooks._bind()
+            hooks.rewrap()
     try:
         yield
     finally:
         with _lock:
             _makers.remove(make)
             for hooks in _live:
-                hooks._manager.unregister(hooks._wrappers.pop(make))
-                hooks._bind()
+                hooks.rewrap()
 
 
 def _part_of(plugin: object, names: list[str]) -> object:
@@ -124,6 +126,10 @@ def _new_manager() -> pluggy.PluginManager:
     manager = pluggy.PluginManager("hal")
     manager.add_hookspecs(HookSpecs)
     return manager
+
+
+def _is_concurrent(caller: pluggy.HookCaller) -> bool:
+    return all(hasattr(each.function, "is_concurrent") for each in caller.get_hookimpls())
 
 
 def _fastest_route(caller: pluggy.HookCaller) -> Callable[..., Any]:

@@ -13,10 +13,6 @@ Bytes: TypeAlias = "np.ndarray[tuple[int, ...], np.dtype[np.uint8]]"
 Kind: TypeAlias = Literal["device", "host", "storage"]
 #: One stretch of a copy: (source offset, target offset, size), in bytes.
 Region: TypeAlias = tuple[int, int, int]
-_Sizes: TypeAlias = tuple[int, ...]
-#: A tensor in a launch: its memory, offset, size in bytes, dtype, shape, strides (None for C order)
-#: and whether it is written.
-Binding: TypeAlias = "tuple[Memory, int, int, np.dtype[Any], _Sizes, _Sizes | None, bool]"
 
 
 class Backend:
@@ -108,6 +104,19 @@ class Memory:
     def __repr__(self) -> str:
         state = "" if self.view is None else ", mapped"
         return f"<{type(self).__name__} of {self.nbytes:,} bytes{state}>"
+
+
+class Binding(NamedTuple):
+    """A tensor in a launch."""
+
+    memory: Memory
+    offset: int
+    nbytes: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    #: In bytes, or None for C order.
+    strides: tuple[int, ...] | None
+    written: bool
 
 
 class Descriptor:
