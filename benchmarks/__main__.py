@@ -39,10 +39,13 @@ _GROUPS = {
     "vulkan_launches": "devices",
     "vulkan_allocation": "devices",
     "vulkan_transfers": "devices",
+    "queued_launches": "commands",
+    "small_puts": "commands",
+    "operator_call": "commands",
+    "growing_cache": "commands",
     "small_leaves": "trees",
     "many_leaves": "trees",
     "model_to_device": "trees",
-    "operator_call": "trees",
     "cuda_uploads": "cuda",
 }
 _PACKAGES = (

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from hal.kernels.reflection import reflect
+from hal.kernels.tools import compile_glsl
 from hal.plugin import Program
-from hal.spirv.reflection import reflect
-from hal.spirv.tools import compile_glsl
 from plughal_vulkan.api import NULL, ffi, lib, struct, vk
 from plughal_vulkan.batch import OFTEN, ONCE, Batch
 from plughal_vulkan.device import Device

@@ -3,12 +3,14 @@
 import concurrent.futures
 import contextlib
 import functools
+import itertools
 import multiprocessing
 import os
 import statistics
 import time
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -16,6 +18,7 @@ import hal
 from benchmarks.timing import (
     Contender,
     check_equal,
+    check_same,
     expect_faster,
     expect_within,
     race,
@@ -152,19 +155,31 @@ def many_clients(rounds: int) -> None:
 
 def isolated_uploads(rounds: int) -> None:
     source = np.random.default_rng(0).integers(1, 256, _BYTES, np.uint8)
-    for info in hal.devices():
-        if info.index == 0:
-            with hal.open(info.id, isolated=True) as far, hal.open(info.id, isolated=False) as near:
+    for info, staging in itertools.product(hal.devices(), "01"):
+        if info.index == 0 and (info.backend == "vulkan" or staging == "0"):
+            print(f"\n## {info.name}{', staging forced' * int(staging)}")
+            with (
+                mock.patch.dict(os.environ, HAL_VULKAN_STAGING=staging),
+                hal.open(info.id, isolated=True) as far,
+                hal.open(info.id, isolated=False) as near,
+            ):
                 times = race(
                     [_upload("plughal", far, source), _upload("local", near, source)], rounds
                 )
                 report(f"64 MiB to an isolated {info.id} ({info.name})", times)
                 expect_within(times, 1.3, "local")
-                small = source[:4096]
-                times = race(
-                    [_upload("plughal", far, small), _upload("local", near, small)], rounds, 100
-                )
-                report(f"4 KiB to an isolated {info.id}, and a wait", times)
+                _race_small_upload(far, near, source[:4096], rounds)
+
+
+def _race_small_upload(far: hal.Device, near: hal.Device, array: Any, rounds: int) -> None:
+    with hal.spawn(dict) as worker:
+        call = Contender("an empty call", worker.proxy.clear, lambda none: check_same(none, None))
+        times = race(
+            [_upload("plughal", far, array), _upload("local", near, array), call], rounds, 300
+        )
+    report(f"4 KiB to an isolated {far.info.id}, and a wait", times)
+    extra = statistics.median((there - here) / each for there, here, each in zip(*times.values()))
+    verdict(extra <= 4, f"{extra:.1f} empty calls' time over a local one", "at most 4")
 
 
 def _upload(name: str, device: hal.Device, source: Any) -> Contender:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import hal
-from benchmarks.devices import COUNT_GLSL, counter, setting, stagings
+from benchmarks.devices import setting, stagings
 from benchmarks.memory import status_bytes
 from benchmarks.timing import (
     Contender,
@@ -135,7 +135,7 @@ def _race_model(title: str, attached: dict[str, Any], rounds: int, staged: bool)
     ]
     times = race(contenders, rounds)
     report(title, times)
-    expect_within(times, 1.2, "raw")
+    expect_within(times, 1.15, "raw")
     device.pool.trim()
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = status_bytes("VmHWM"), device.pool.cached
@@ -143,65 +143,3 @@ def _race_model(title: str, attached: dict[str, Any], rounds: int, staged: bool)
     # A driver's pinned memory may not count as the process's.
     extra = max(status_bytes("VmHWM") - before[0], device.pool.cached - before[1]) / _MIB
     verdict(extra < 64, f"{extra:.1f} MiB of extra host memory", "under 64 MiB")
-
-
-class _Count(hal.Operator):
-    def kernels(self, device: hal.Device) -> hal.Kernel:
-        return device.kernel(glsl=COUNT_GLSL)
-
-    def outputs(self, counts: hal.TensorSpec) -> hal.TensorSpec:
-        return counts
-
-    def run(self, call: hal.OperatorCall, counts: hal.Tensor) -> None:
-        call.stream.launch(call.kernels, 64, writes=counts)
-        call.out.copy_from(counts)
-
-
-def operator_call(rounds: int) -> None:
-    device = setting(False)[0]
-    stream, repeats = device.stream(), 300
-    x, y, start = (device.zeros(64, np.uint32) for _ in range(3))
-    with stream.capture() as capture:
-        _Count().run(
-            hal.OperatorCall(stream, stream.resource, None, _Count().kernels(device), y, None), x
-        )
-    built = []
-    for tag in range(3):
-        (operator := _Count()).tag = tag
-        built.append(stream.resource.build_static(operator, x))
-        built[-1].inputs[0].fill(0)
-    held, _, copying = built
-    looked_up = _Count()
-    looked_up.tag = 1
-
-    def call(operator: hal.StaticOperator) -> None:
-        operator(*operator.inputs, out=operator.outputs)
-        stream.synchronize()
-
-    def replay() -> None:
-        capture.replay()
-        stream.synchronize()
-
-    def with_copies() -> hal.Tensor:
-        result = copying(start)
-        stream.synchronize()
-        return result
-
-    contenders = [
-        counter("plughal", functools.partial(call, held), held.outputs.numpy, repeats),
-        counter(
-            "plughal, looked up each time",
-            lambda: call(stream.resource.build_static(looked_up, x)),
-            built[1].outputs.numpy,
-            repeats,
-        ),
-        Contender(
-            "plughal, copying in and out", with_copies, lambda t: check_equal(t, np.ones(64))
-        ),
-        counter("bare replay", replay, y.numpy, repeats),
-    ]
-    times = race(contenders, rounds, repeats)
-    report("Call a static operator and wait", times)
-    for name in list(times)[:-1]:
-        extra = statistics.median(a - b for a, b in zip(times[name], times["bare replay"])) * 1e6
-        verdict(extra <= 10, f"{name}: {extra:.1f} µs over a bare replay", "at most 10 µs")

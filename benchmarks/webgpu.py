@@ -22,7 +22,10 @@ class Wgpu:
         self.can_map = (
             _MAPPABLE in adapter.features and adapter.info["adapter_type"] != "DiscreteGPU"
         )
-        self.device = adapter.request_device_sync(required_features=[_MAPPABLE] * self.can_map)
+        self.device = adapter.request_device_sync(
+            required_features=["immediates", *[_MAPPABLE] * self.can_map],
+            required_limits={"max-immediate-size": 4},
+        )
         self.queue = self.device.queue
         # Private, and several times faster than on_submitted_work_done_sync().
         self.wait = self.device._poll_wait

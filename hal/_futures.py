@@ -113,10 +113,14 @@ class Pending(Future[Any]):
     def succeed(self, result: Any, completer: "Completer") -> None:
         """On this thread, if that keeps the order and cannot run anyone's code."""
         self._result = result
-        if completer._backlog or not self.__dict__.setdefault("_is_unwatched", True):
+        if completer.backlog or not self.__dict__.setdefault("_is_unwatched", True):
             completer.complete(self, False, result)
             return
         self._state = _FINISHED
+        if self._latch is not None:
+            self._latch.set()
+
+    def notify_waiters(self) -> None:
         if self._latch is not None:
             self._latch.set()
 
@@ -192,7 +196,7 @@ class Completer:
 
     def __init__(self) -> None:
         #: The first may be running.
-        self._backlog: deque[tuple[Pending, Callable[[], None]]] = deque()
+        self.backlog: deque[tuple[Pending, Callable[[], None]]] = deque()
         #: Says whether to go on.
         self._doorbell: SimpleQueue[bool] = SimpleQueue()
         self._started = False
@@ -219,16 +223,16 @@ class Completer:
             self._drained.wait(timeout)
 
     def _add(self, future: Pending, action: Callable[[], None]) -> None:
-        self._backlog.append((future, action))
+        self.backlog.append((future, action))
         self._doorbell.put(True)
 
     def _run(self) -> None:
         is_wanted = True
         while is_wanted:
             is_wanted = self._doorbell.get()
-            while self._backlog:
-                _complete(*self._backlog[0])
-                self._backlog.popleft()
+            while self.backlog:
+                _complete(*self.backlog[0])
+                self.backlog.popleft()
         self._drained.set()
 
 
@@ -236,8 +240,8 @@ def _complete(future: Pending, action: Callable[[], None]) -> None:
     try:
         if not future.done():
             action()
-        elif future._latch is not None:  # Ctrl-C stopped the thread that finished it
-            future._latch.set()
+        else:  # Ctrl-C stopped the thread that finished it
+            future.notify_waiters()
     except BaseException:  # a callback's SystemExit, say, which must not strand the others
         logging.getLogger("hal").exception("A callback of %r raised", future)
 

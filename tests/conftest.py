@@ -12,6 +12,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import hal
+from hal._facade import inner_of
 from hal.plugin import discovery
 
 pytest.register_assert_rewrite("support", "hal.testing")
@@ -123,7 +124,7 @@ def lazy(install_backend):
     """The simulated device, and its backend instance."""
     install_backend("lazy", "support.lazy_backend:LazyBackend")
     with hal.open("lazy") as device:
-        yield device, device._context.hooks.owner
+        yield device, inner_of(device).hooks.owner
 
 
 @pytest.fixture

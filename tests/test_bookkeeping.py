@@ -6,9 +6,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hal.device.allocator import GRAIN, Allocator
-from hal.device.history import History
-from hal.device.timeline import Timeline
+from hal.engine.allocator import GRAIN, Allocator
+from hal.engine.hazards import History
+from hal.engine.timeline import Timeline
 from hal.plugin import Memory
 
 SIZE = 12
@@ -35,7 +35,7 @@ def test_the_history_names_exactly_the_unfinished_commands_that_conflict(steps):
             continue
         timeline.queued += 1
         mark = {timeline: timeline.queued}
-        getattr(history, f"note_{verb}")(start, stop, mark)
+        history.note(start, stop, mark, verb == "write")
         for at in range(start, stop):
             users[at] = mark if verb == "write" else users[at] | mark
             writers[at] = mark if verb == "write" else writers[at]
@@ -45,9 +45,10 @@ def test_the_history_of_finished_work_does_not_grow():
     history, timeline = History(100_000), Timeline(None, None)
     for at in range(100_000):
         timeline.queued += 1
-        history.note_write(at, at + 1, {timeline: timeline.queued})
+        history.note(at, at + 1, {timeline: timeline.queued}, True)
         timeline.settle(timeline.queued, True)
-    assert len(history._runs) < 200
+    assert len(history.unwritten(0, 100_000)) < 100
+    assert sum(stop - start for start, stop in history.unwritten(0, 100_000)) > 99_900
 
 
 class Hooks:
@@ -63,7 +64,12 @@ class Hooks:
 
 
 def take(allocator, size):
-    return allocator.take(size, "device") or allocator.grow(size, "device", exact=False)
+    if piece := allocator.take(size, "device"):
+        return piece
+    nbytes = allocator.chunk_size_for(size, "device", False)
+    return allocator.add(
+        allocator._hooks.hal_alloc(nbytes, "", False), nbytes, "device", size, True
+    )
 
 
 @given(st.lists(st.integers(-20, 20) | st.integers(1, 10_000), min_size=20, max_size=200))

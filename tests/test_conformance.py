@@ -7,8 +7,9 @@ import sys
 
 import pytest
 
-from hal.device import commands, context, history, timeline
+from hal._facade import inner_of
 from hal.testing import model, suite
+from support.processes import run_python
 
 for _found in pkgutil.iter_modules(suite.__path__):
     _members = vars(importlib.import_module(f"{suite.__name__}.{_found.name}"))
@@ -22,29 +23,34 @@ def nothing(*arguments):
 
 
 SABOTAGE = {
-    "no hazard tracking": (commands, "order", nothing),
-    "no barriers": (timeline.Timeline, "barrier", nothing),
-    "no memory of reads": (history.History, "note_read", nothing),
-    "frees that do not wait": (
-        context.Block,
-        "__del__",
-        lambda block: block._context.retire(block.piece, {}),
-    ),
+    "no hazard tracking": "queue.order = nothing",
+    "no barriers": "timeline.Timeline.barrier = nothing",
+    "no memory of reads": "hazards._read = lambda node, readers: node",
+    "frees that do not wait": "blocks.Block.__del__ = lambda b: b._owner.retire(b.piece, {})",
 }
 
 
 @pytest.mark.parametrize("fault", SABOTAGE)
 def test_random_programs_on_the_simulated_device_notice(lazy, monkeypatch, fault):
-    device, _ = lazy
-    monkeypatch.setattr(*SABOTAGE[fault])
-    for seed in (11, 12, 13):
-        with pytest.raises(AssertionError, match="differs from NumPy"):
-            model.Program(device, seed, launches=True, callbacks=False).run(1000)
+    monkeypatch.setenv("HAL_COMPILED", "0")  # compiled code cannot be patched
+    run_python(f"""
+        from hal.engine import blocks, hazards, queue, timeline
+        from hal.testing import model
+        nothing = lambda *arguments: None
+        {SABOTAGE[fault]}
+        for seed in (11, 12, 13):
+            try:
+                model.Program(hal.open("lazy"), seed, launches=True, callbacks=False).run(1000)
+            except AssertionError as error:
+                assert "differs from NumPy" in str(error)
+            else:
+                raise SystemExit("it went unnoticed")
+    """)
 
 
 def test_random_programs_on_the_simulated_device_notice_missing_waits(lazy, monkeypatch):
     device, _ = lazy
-    monkeypatch.setattr(device._context.hooks, "hal_wait", nothing)
+    monkeypatch.setattr(inner_of(device).hooks, "hal_wait", nothing)
     with pytest.raises(AssertionError, match="differs from NumPy"):
         model.Program(device, 11, launches=True, callbacks=False).run(1000)
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import hal
+from hal._facade import inner_of
 from hal.testing.comparing import assert_same
 from hal.testing.watching import hook_calls
 from support import cuda_kernels
@@ -209,7 +210,7 @@ def test_a_server_borrows_and_lets_go_before_the_memory_is_freed(device):
 
 
 def test_a_process_cannot_import_its_own_export(device):
-    hooks = device._context.hooks
+    hooks = inner_of(device).hooks
     memory = hooks.hal_alloc(4096, "device", True)
     with pytest.raises(hal.CorruptDataError, match="same process"):
         hooks.hal_import(hooks.hal_export(memory))

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import hal
-from hal.device import dlpack
+from hal.interop import dlpack
 from hal.testing import sources
 from support import cuda_kernels, cuda_sim
 from support.pages import code_of

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import hal
+from hal._facade import inner_of
 from hal.testing.comparing import assert_same
 from hal.testing.watching import hook_calls
 from support.variants import prepare
@@ -108,7 +109,7 @@ def offer(request, library):
 
 
 def address_of(tensor):
-    block, start, _ = tensor._span()
+    block, start = (span := inner_of(tensor).span()).block, span.start
     return block.memory.address + block.offset + start
 
 

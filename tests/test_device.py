@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import hal
+from hal._facade import inner_of
 from hal.testing.comparing import assert_same
 from support.processes import forked, wait_until
 
@@ -21,7 +22,7 @@ def test_an_event_orders_unrelated_work(lazy):
     first, second, tensor = device.stream(), device.stream(), device.empty(4, "u1", kind="host")
     tensor.fill(5, stream=first)
     second.wait(first.record())
-    memory = tensor._claim.block.memory.view[:4]
+    memory = inner_of(tensor).storage.block.memory.view[:4]
     assert set(memory) != {5}
     second.synchronize()
     assert set(memory) == {5}
@@ -48,7 +49,7 @@ def test_dropped_tensors_streams_and_devices_are_released(lazy):
     assert (len(backend.memory), len(backend.streams)) == (0, 1)
 
     other = hal.open("lazy:1")
-    other_backend = other._context.hooks.owner
+    other_backend = inner_of(other).hooks.owner
     tensor = other.put(GRID)
     del other
     assert_same(tensor.numpy(), GRID)
@@ -130,7 +131,7 @@ def test_a_child_forked_during_another_threads_command_can_use_the_host_device()
 
 def test_a_device_that_is_dropped_with_work_queued_finishes_it_and_closes(lazy):
     device, ran = hal.open("lazy:1"), []
-    backend = device._context.hooks.owner
+    backend = inner_of(device).hooks.owner
     device.stream().launch(device.kernel(python=lambda: ran.append(1)), 1)
     del device
     wait_until(lambda: backend.closed)
@@ -222,7 +223,7 @@ class Plugin(LazyBackend):
 
 def test_a_device_without_addresses_says_that_it_has_no_index_tables(lazy):
     tensor = lazy[0].zeros(4, "u1")
-    tensor._claim.block.memory.address = None
+    inner_of(tensor).storage.block.memory.address = None
     with pytest.raises(ValueError, match="no index tables"):
         lazy[0].transfers.index_table([tensor])
 
@@ -233,7 +234,7 @@ def test_a_stream_that_is_never_waited_for_does_not_queue_without_end(lazy, comm
     tensor = device.empty(4, "u4")
     for _ in range(10_000):
         if command == "fill":
-            tensor._fill(b"\0", None)
+            tensor.fill(0)
         else:
             tensor.write(np.zeros(4, "u4"))
     assert sum(len(stream.pending) for stream in backend.streams) <= 8192

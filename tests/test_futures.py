@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import hal
+from hal._facade import inner_of
 from hal.ipc.client.driver import REST_SECONDS
 from hal.ipc.client.supervisor import Supervisor
 from hal.plugin import hookimpl, wrap
@@ -36,7 +37,7 @@ def stand_back(worker):
     def is_resting():
         worker.submit("sleep", 0.001).result()
         time.sleep(0.002)
-        return worker._supervisor.is_resting
+        return inner_of(worker).is_resting
 
     wait_until(is_resting)
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import hal
+from hal._facade import inner_of
 from hal.testing.comparing import assert_same
 from hal.testing.watching import hook_calls
 from support.processes import is_running, open_descriptors, run_python, wait_until
@@ -101,7 +102,7 @@ def test_a_kernels_failure_and_a_bad_kernel_keep_their_types():
 def test_a_backend_that_cannot_share_the_hosts_memory_is_mirrored(install_backend):
     install_backend("plain", "support.lazy_backend:PlainBackend")
     with hal.open("plain:1", isolated=True) as device:
-        assert "hal_capture" not in device._context.hooks.present
+        assert "hal_capture" not in inner_of(device).hooks.present
         tree = [np.arange(count) for count in (1, 1000, 1 << 20)]
         assert_same(device.get(device.put(tree)), tree)
 
@@ -167,7 +168,7 @@ def test_a_failure_on_another_stream_is_not_lost_to_a_slow_answer(monkeypatch):
         )
         first.launch(device.kernel(python=lambda _: 1 / 0), 1, writes=x)
         y.copy_from(x, stream=second)
-        hooks, polls = device._context.hooks, iter([False] * 3)
+        hooks, polls = inner_of(device).hooks, iter([False] * 3)
         sync = hooks.hal_sync
         monkeypatch.setattr(
             hooks,

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import hal
+from hal._facade import inner_of
 from hal.plugin import HookSpecs, hookimpl
 from hal.plugin.discovery import host_hooks
 from support.processes import run_python
@@ -147,7 +148,7 @@ def test_a_wrapper_sees_every_hook(install_backend):
             capture.replay()
             assert tensor.numpy().sum() == -3
         assert host_hooks().hal_register(np.zeros(8, "u1")).nbytes == 8
-        assert hal.open("shm").from_dlpack(np.ones(3)).numpy().sum() == 3
+        assert hal.open("shm").from_dlpack(ones := np.ones(3)).native == ones.ctypes.data
         with hal.publish("model", 1), hal.spawn(Service) as worker:
             assert worker.call("full", 100_000, hal.attach("model")).sum() == 100_000
         (writer := hal.BundleWriter("records")).reserve_array(3, "u1")[...] = 2
@@ -161,7 +162,8 @@ def test_a_wrapper_sees_every_hook(install_backend):
         with pytest.raises(hal.NotFoundError):
             host_hooks().hal_connect("plughal-test-nobody")
     # Neither backend has these.
-    assert seen == HOOKS - {"hal_layout", "hal_outside", "hal_export_event", "hal_import_event"}
+    absent = "layout", "outside", "export_event", "import_event", "native_stream", "borrow_stream"
+    assert seen == HOOKS - {f"hal_{name}" for name in absent}
 
 
 def test_wrapping_reaches_an_open_device_and_then_costs_nothing():
@@ -171,11 +173,11 @@ def test_wrapping_reaches_an_open_device_and_then_costs_nothing():
             raise hal.OutOfMemoryError(f"no room for {nbytes}")
 
     with hal.open("shm") as device:
-        direct = device._context.hooks.hal_alloc
+        direct = inner_of(device).hooks.hal_alloc
         assert isinstance(direct.__self__, hal.plugin.Backend)
         with hal.plugin.wrap(Full()), pytest.raises(hal.OutOfMemoryError, match="room for 256"):
             device.empty(3, "f4")
-        assert device._context.hooks.hal_alloc == direct
+        assert inner_of(device).hooks.hal_alloc == direct
 
 
 def test_a_misspelt_wrapper_is_refused():

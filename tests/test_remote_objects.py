@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import hal
+from hal._facade import inner_of
 from support.processes import background_python, wait_until
 from support.service import Service
 
@@ -62,7 +63,7 @@ def test_a_stale_handle_is_a_clear_error(clients):
     released, foreign, forged = client.call("tallies", 0, 0, 0)["tallies"]
     released.release()
     released.release()
-    forged._token.value += 1
+    inner_of(forged).value += 1
     for use, message in (
         (lambda: released.call("add", 1), "has been released"),
         (lambda: client.call("echo", [released]), "has been released"),
@@ -72,7 +73,7 @@ def test_a_stale_handle_is_a_clear_error(clients):
     ):
         with pytest.raises(hal.ClosedError, match=message):
             use()
-    forged._token.value -= 1
+    inner_of(forged).value -= 1
     assert foreign.call("add", 1) == forged.call("add", 1) == 1
 
 
@@ -80,7 +81,7 @@ def test_one_clients_token_is_no_good_to_another():
     with hal.Server(Service(), "service").start(), hal.connect("service") as client:
         with hal.connect("service") as other:
             theirs, own = (each.call("tallies", 0)["tallies"][0] for each in (client, other))
-            own._token.value = theirs._token.value
+            inner_of(own).value = inner_of(theirs).value
             with pytest.raises(hal.ClosedError, match="no object"):
                 own.call("add", 1)
         assert theirs.call("add", 1) == 1

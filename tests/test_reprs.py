@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import hal
+from hal._facade import inner_of
 from hal.plugin import Descriptor, Memory
 from support.processes import is_running, run_python, wait_until
 from support.service import Service
@@ -96,7 +97,7 @@ def test_the_objects_of_a_device_that_has_died_describe_themselves():
     with hal.open("shm", isolated=True) as device:
         objects = device_objects(device)
         device.empty(1 << 20, "u1").fill(1)  # dropped while in use, so the pool would ask about it
-        os.kill((proxy := device._context.hooks.owner).pid, signal.SIGKILL)
+        os.kill((proxy := inner_of(device).hooks.owner).pid, signal.SIGKILL)
         with pytest.raises(hal.DeviceLostError):
             wait_until(proxy.hal_check)
         for _ in range(2):  # before and after the core hears of it

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import hal
-from hal.spirv import tools
-from hal.spirv.module import RefusalError
-from hal.spirv.reflection import reflect
+from hal.kernels import tools
+from hal.kernels.reflection import reflect
+from hal.kernels.spirv import RefusalError
 
 pytestmark = [
     pytest.mark.vulkan,

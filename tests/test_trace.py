@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import hal
+from hal._facade import inner_of
 from hal.plugin import Backend, hookimpl
 from hal.plugin.discovery import host_hooks
 from support.processes import background_python, forked, open_descriptors, run_python, wait_until
@@ -139,9 +140,9 @@ def test_nothing_is_loaded_before_a_trace_or_left_after_one(path, spawn):
     with hal.open("shm") as device:
         before = open_descriptors()
         with hal.trace(path):
-            assert not is_direct(device._context.hooks)
+            assert not is_direct(inner_of(device).hooks)
             assert not worker.call("evaluate", "is_direct(host_hooks())")
-        assert is_direct(device._context.hooks)
+        assert is_direct(inner_of(device).hooks)
         assert is_direct(host_hooks())
         assert worker.call("evaluate", "is_direct(host_hooks())")
         assert open_descriptors() <= before
@@ -209,7 +210,7 @@ def test_an_isolated_device_shows_on_both_sides(path):
             (stream := device.stream()).launch(kernel, 3, reads=tensor, writes=tensor)
             stream.synchronize()
     here, there = Timeline(path).named("launch negative")
-    assert (here.pid, there.pid) == (os.getpid(), device._context.hooks.owner.pid)
+    assert (here.pid, there.pid) == (os.getpid(), inner_of(device).hooks.owner.pid)
     assert here.track.startswith("shm:0 stream")
     assert there.track.startswith("shm:0 stream")
 

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import hal
-from hal.device.timeline import Timeline
-from hal.spirv.tools import compile_glsl
+from hal._facade import inner_of
+from hal.engine.timeline import Timeline
+from hal.kernels.tools import compile_glsl
 from hal.testing.comparing import assert_same
 from hal.testing.watching import hook_calls
 from support.processes import open_descriptors, run_python
@@ -138,7 +139,7 @@ def test_a_lost_device_is_an_error_and_can_be_opened_again(device, monkeypatch, 
 def test_allocations_past_the_devices_limits_are_refused(device, monkeypatch):
     with pytest.raises(hal.OutOfMemoryError, match=r"at most|no room"):
         device.empty(1 << 50, "u1")
-    adapter = device._context.hooks.owner._device.adapter
+    adapter = inner_of(device).hooks.owner._device.adapter
     monkeypatch.setattr(adapter.limits, "maxMemoryAllocationCount", 2)
     tensors = [device.empty(4 << 20, "u1") for _ in range(2)]
     with pytest.raises(hal.OutOfMemoryError, match="allows 2 allocations"):
@@ -178,7 +179,7 @@ def test_a_kernel_past_the_devices_limits_is_refused(device, source, message):
 
 
 def test_a_launch_past_the_devices_limits_is_refused(device, kernels):
-    limits, stream = device._context.limits, device.stream()
+    limits, stream = inner_of(device).limits, device.stream()
     tensor = device.zeros(4, "u4")
     with pytest.raises(ValueError, match="larger workgroups"):
         stream.launch(
@@ -222,7 +223,7 @@ def test_one_tensor_may_be_two_written_buffers_at_any_offset(device, start):
     tensor, stream = device.put(np.ones(8, "u4")), device.stream()
     stream.launch(kernel, 4, writes=[tensor[start : start + 4]] * 2)
     assert tensor[start : start + 5].numpy().tolist() == [2, 2, 2, 2, 1]
-    if device._context.limits.alignment > 4:
+    if inner_of(device).limits.alignment > 4:
         with pytest.raises(ValueError, match="overlap"):
             stream.launch(kernel, 4, writes=[tensor[:4], tensor[1:5]])
 
@@ -266,7 +267,7 @@ def test_malformed_spirv_never_reaches_the_driver(device, monkeypatch):
 def test_ctrl_c_gets_into_a_wait_in_the_driver(device, monkeypatch, ctrl_c_soon):
     stream = device.stream()
     device.zeros(4, "u4", stream=stream)
-    backend_stream = stream._timeline.handle
+    backend_stream = inner_of(stream).timeline.handle
     reached = backend_stream.reached
     with monkeypatch.context() as patch:  # a value that the semaphore never gets
         patch.setattr(backend_stream, "reached", lambda value, limit: reached(value + 1, limit))
@@ -279,7 +280,7 @@ def test_ctrl_c_gets_into_a_wait_in_the_driver(device, monkeypatch, ctrl_c_soon)
 
 
 def test_importing_memory_leaks_no_descriptor(device):
-    hooks = device._context.hooks
+    hooks = inner_of(device).hooks
     memory = hooks.hal_alloc(4096, "device", True)
     export = hooks.hal_export(memory)
     before = open_descriptors()

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import hal
+from hal._facade import inner_of
 from support.interrupts import may_be_interrupted
 from support.processes import background_python, is_running, run_python, wait_until
 from support.service import Service
@@ -279,7 +280,7 @@ def test_ctrl_c_at_every_step_of_a_call_leaves_the_worker_usable(spawn, method, 
                 raise KeyboardInterrupt
 
         if setting == "in new slots":
-            worker._supervisor._link.shed_slots()
+            inner_of(worker)._link.shed_slots()
         elif setting == "behind a submit":
             worker.submit("sleep", 0.01)
         sent = np.full(20_000, -1)

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import hal
+from hal._facade import inner_of
 from support.processes import (
     background_python,
     forked,
@@ -256,7 +257,7 @@ def test_an_idle_worker_and_its_caller_never_run(spawn):
 
     worker = spawn(call_timeout=60)
     (supervisor,) = (
-        t.native_id for t in threading.enumerate() if t.ident == worker._supervisor._start.winner
+        t.native_id for t in threading.enumerate() if t.ident == inner_of(worker)._start.winner
     )
     for number in range(100):
         worker.call("echo", worker.submit("echo", number).result())

@@ -47,14 +47,14 @@ class Packed:
         #: The leaves that were taken out to go by reference, if any were.
         self.references: Any = None
         #: Each starts on a multiple of ALIGNMENT.
-        self._pieces: list[Any] = [data]
+        self.pieces: list[Any] = [data]
 
     def write(self, buffer: Array, at: int) -> None:
         """Write it into a buffer of bytes, from a multiple of ALIGNMENT."""
         if not (0 <= at <= len(buffer) - self.nbytes and buffer.flags.writeable):
             raise ValueError("The buffer has no room for the message.")
         end = at + self.nbytes
-        for piece in self._pieces:
+        for piece in self.pieces:
             size = len(piece) if type(piece) is bytes else piece.nbytes
             if at + size > end:
                 raise RuntimeError(RESIZED)
@@ -90,7 +90,7 @@ class Packer:
             references = self._take_references(flat, known)
         packed = Packed.__new__(Packed)
         packed.references = references
-        packed._pieces, packed.nbytes = _Packing(flat, self._describer).finish()
+        packed.pieces, packed.nbytes = _Packing(flat, self._describer).finish()
         return packed
 
 
@@ -102,7 +102,7 @@ class _Packing:
         #: The description's.
         self._parts = [_COUNT.pack(len(flat.arrays))]
         #: What follows the description: the arrays, and then the large `bytes`.
-        self._pieces: list[Any] = [*flat.arrays]
+        self.pieces: list[Any] = [*flat.arrays]
         self._nbytes = 0
         self._known: dict[Any, int] = {}
         self._torch, self._values = set(flat.torch), iter(flat.values)
@@ -120,7 +120,7 @@ class _Packing:
         check_metadata(KEYS, len(head) - SIZE.size - self._value_bytes)
         if self._nbytes > sys.maxsize // 2:  # a broadcast array can have any size, and no memory
             raise MemoryError("The arrays are larger than any memory.")
-        return [head, *self._pieces], padded(len(head)) + self._nbytes
+        return [head, *self.pieces], padded(len(head)) + self._nbytes
 
     def _dtype(self, dtype: np.dtype[Any]) -> bytes:
         if dtype.num in NUMBERED and dtype.isnative and dtype.names is None:
@@ -147,7 +147,7 @@ class _Packing:
     def _add_value(self, value: Any) -> None:
         if type(value) is bytes and len(value) >= BLOB_BYTES:
             self._parts.append(b"B" + SIZE.pack(len(value)))
-            self._pieces.append(value)
+            self.pieces.append(value)
             self._nbytes += padded(len(value))
         else:
             self._parts.append(record := record_of(value, self._describer.scalar))

@@ -7,9 +7,11 @@ one string. Nodes are hashable, and equal when their structures are.
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
+
+from hal._facade import Facade
 
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Node: TypeAlias = str | tuple[Any, Any, Any]
@@ -55,24 +57,30 @@ RESIZED = (
 )
 
 
-class DeviceArray:
-    """The base of `hal.Tensor` and `hal.TensorSpec`: leaves whose values are not on the host."""
+class Leaf(Protocol):
+    """What a tree needs of a leaf whose values are not on the host."""
+
+    def place(self) -> Hashable:
+        """Equal for two that are the same view of the same memory."""
+
+    def is_plain(self) -> bool:
+        """Has it a fixed shape, and C order?"""
+
+    def is_readable(self) -> bool: ...
+
+    def check_host_access(self, verb: str, subject: str) -> None: ...
+
+
+_Leaf = TypeVar("_Leaf", bound=Leaf)
+
+
+class DeviceArray(Facade[_Leaf]):
+    """The base of `hal.Tensor` and `hal.TensorSpec`, which is how a tree holds a `Leaf`."""
 
     __slots__ = ()
 
-    def _place(self) -> Hashable:
-        """Equal for two tensors that are the same view of the same memory."""
-        raise NotImplementedError
-
-    def _check_host_access(self, verb: str, subject: str) -> None:
-        raise NotImplementedError
-
-    def _is_readable(self) -> bool:
-        raise NotImplementedError
-
-    def _is_plain(self) -> bool:
-        """Has it a fixed shape, and C order?"""
-        return True
+    def __init__(self, leaf: _Leaf) -> None:
+        self._inner = leaf
 
 
 class RefusedError(Exception):

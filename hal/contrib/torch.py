@@ -42,7 +42,8 @@ def load_state_dict(module: Any, state: Mapping[str, Any], *, strict: bool = Tru
                 f"the module {tuple(buffers[name].shape)}. Build it as it was when published."
             )
     # A tree does not carry the layers' versions, and some layers take none to mean the oldest.
-    loaded._metadata = getattr(state, "_metadata", None) or getattr(own, "_metadata", None)
+    versions = getattr(state, "_metadata", None) or getattr(own, "_metadata", None)
+    loaded._metadata = versions  # noqa: SLF001 (torch's own name for them)
     result = module.load_state_dict(loaded, strict=strict, assign=True)
     for name, tensor in transient.items():
         path, _, attribute = name.rpartition(".")

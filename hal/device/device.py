@@ -1,5 +1,6 @@
 """The device."""
 
+import functools
 import math
 import os
 import threading
@@ -8,43 +9,49 @@ from concurrent.futures import Future
 from typing import Any, Self
 
 from hal._checks import check_timeout
-from hal.device.borrowing import borrow, borrower
-from hal.device.checks import as_kind, as_shape, check_holdable, device_dtype
-from hal.device.context import Context
+from hal._facade import Facade, inner_of
 from hal.device.kernel import Kernel
 from hal.device.pool import Pool
 from hal.device.stream import Stream
 from hal.device.tensor import Tensor
-from hal.device.timeline import Timeline
-from hal.device.transfer.manager import TransferManager
+from hal.device.transfers import TransferManager
+from hal.engine.checks import as_kind, as_shape, check_holdable, device_dtype
+from hal.engine.filling import fill
+from hal.engine.memory import Engine
+from hal.engine.queue import Queue, queue_for
+from hal.engine.storage import new_view
+from hal.interop.consumer import consume
+from hal.kernels.compiling import Compiled
 from hal.plugin import DeviceInfo, Kind
 from hal.plugin.dispatch import Hooks
+from hal.transfer.background import Background
 from hal.tree.arrays import Shape
 
 #: For an isolated device's work, when an exception leaves its `with` block. It may be hung.
 _GRACE_SECONDS = 1.0
 
 
-class Device:
+class Device(Facade[Engine]):
     """An open device, from `hal.open`. Thread-safe. Closing it frees its tensors."""
 
     def __init__(self, hooks: Hooks, info: DeviceInfo) -> None:
-        self._context = Context(hooks, info)
-        self._pool = Pool(self._context)
+        self._inner = Engine(hooks, info)
+        self._pool = Pool(self._inner)
+        self._background = Background(self._inner)
         self._transfers: TransferManager | None = None
 
     @property
     def info(self) -> DeviceInfo:
-        return self._context.info
+        return self._inner.info
 
     @property
     def isolated(self) -> bool:
-        return self._context.hooks.owner.pid is not None
+        return self._inner.hooks.owner.pid is not None
 
     @property
     def pid(self) -> int:
         """The id of the process that has the driver."""
-        return self._context.hooks.owner.pid or os.getpid()
+        return self._inner.hooks.owner.pid or os.getpid()
 
     @property
     def pool(self) -> Pool:
@@ -55,8 +62,8 @@ class Device:
     def transfers(self) -> TransferManager:
         """The transfer manager, of which `put`, `get` and the like are short forms."""
         if self._transfers is None:
-            with self._context.lock:
-                self._transfers = self._transfers or TransferManager(self)
+            made = TransferManager(self._inner, self._background, functools.partial(Tensor, self))
+            self._transfers = self._transfers or made
         return self._transfers
 
     def put(
@@ -93,7 +100,7 @@ class Device:
         It takes DLPack or `__cuda_array_interface__`. Commands on the tensor come after that
         library's queued work, and finish before they return.
         """
-        return borrow(self, array)
+        return Tensor(self, consume(self._inner, array))
 
     def empty(self, shape: int | Shape, dtype: Any, kind: Kind = "device") -> Tensor:
         """Return a tensor with undefined contents.
@@ -105,19 +112,24 @@ class Device:
         if sizes and min(sizes) < 0:
             raise ValueError(f"A shape cannot have a negative size, as {sizes} does.")
         check_holdable(sizes, dtype := device_dtype(dtype))
-        return Tensor._allocate(self, dtype, sizes, as_kind(kind))
+        return Tensor(self, new_view(self._inner, dtype, sizes, as_kind(kind)))
 
     def zeros(
         self, shape: int | Shape, dtype: Any, kind: Kind = "device", *, stream: Stream | None = None
     ) -> Tensor:
         """Like `empty`, with every byte zero."""
-        tensor = self.empty(shape, dtype, kind)
-        tensor._fill(b"\0", stream)
+        tensor, queue = self.empty(shape, dtype, kind), queue_for(self._inner, stream)
+        if span := inner_of(tensor).span():
+            fill(queue, span, b"\0")
         return tensor
 
-    def stream(self) -> Stream:
-        """Return a new stream. A command that is given none goes on the device's own."""
-        return Stream(self, self._context.new_timeline())
+    def stream(self, *, native: Any = None) -> Stream:
+        """Return a new stream. A command that is given none goes on the device's own.
+
+        With `native`, its commands go on that stream of another library's, in order with that
+        library's work there.
+        """
+        return Stream(self, Queue(self._inner, self._inner.new_timeline(native)))
 
     def kernel(
         self,
@@ -134,7 +146,7 @@ class Device:
         share the tensors' memory. `entry` picks one of a module's several entry points.
         """
         forms = {"python": python, "spirv": spirv, "glsl": glsl, **other_forms}
-        return Kernel(self._context, forms, entry)
+        return Kernel(Compiled(self._inner, forms, entry))
 
     def close(self, timeout: float | None = None) -> None:
         """Finish the queued work, and free everything.
@@ -145,15 +157,14 @@ class Device:
         if (seconds := check_timeout("timeout", timeout)) != math.inf:
             if not self.isolated:
                 raise ValueError("Only an isolated device can be closed with a timeout.")
-            owner: Any = self._context.hooks.owner
+            owner: Any = self._inner.hooks.owner
             (killer := threading.Timer(seconds, owner.abort)).start()
         try:
-            self._context.close()
+            self._inner.close()
         finally:
             if killer is not None:
                 killer.cancel()
-        if self._transfers is not None:
-            self._transfers._background.close()
+        self._background.close()
 
     def __enter__(self) -> Self:
         return self
@@ -162,25 +173,5 @@ class Device:
         self.close(_GRACE_SECONDS if kind is not None and self.isolated else None)
 
     def __repr__(self) -> str:
-        state = ", isolated" * self.isolated + ", closed" * self._context.closed
+        state = ", isolated" * self.isolated + ", closed" * self._inner.closed
         return f"<hal.Device {self.info.id} ({self.info.name}){state}>"
-
-    def _borrowed_source(self, array: Any, stream: Stream | None) -> Tensor | None:
-        attempt = borrower(self, self._timeline_of(stream))
-        return None if attempt is None else attempt(array)
-
-    def _timeline_of(self, stream: Stream | None) -> Timeline:
-        context = self._context
-        if context.refusal is not None:
-            context.check_open()
-        if stream is None:
-            stream = context.caller.stream
-            if stream is None:
-                return context.caller.timeline or context.default_timeline()
-        if not isinstance(stream, Stream):
-            raise TypeError(f"stream must come from Device.stream(), not be {stream!r}.")
-        if stream._context is not context:
-            raise ValueError(
-                f"{stream!r} belongs to another open device. Use one of this device's."
-            )
-        return stream._timeline

@@ -1,65 +1,16 @@
-"""A kernel: choosing the form that a backend can run, and checking it."""
+"""The kernel."""
 
-import inspect
-import weakref
-from typing import Any
-
-from hal.device.context import Context
-from hal.device.lifetime import Handle
-from hal.plugin import Backend, Interface, Program, Reflected
-
-#: SPIR-V's capability PhysicalStorageBufferAddresses.
-_ADDRESSES = 5347
-#: By the ids of its backend and its handle.
-_living: "weakref.WeakValueDictionary[tuple[int, int], Compiled]" = weakref.WeakValueDictionary()
+from hal._facade import Facade
+from hal.kernels.compiling import Compiled
 
 
-class Compiled:
-    """A backend's kernel. Commands hold it, so it outlives `Kernel.free` for as long as they do."""
-
-    def __init__(self, context: Context, program: Program, interface: Interface | None) -> None:
-        self.context = context
-        self.form = program.form
-        self._handle: Handle | None = None
-        with context.lock:
-            context.check_open()
-            self.value = context.hooks.hal_kernel(program)
-            self._handle = context.own(self.value)
-        own = self.value.interface if isinstance(self.value, Reflected) else program.interface
-        #: What launches are checked against. It may come from a form that the backend left.
-        self.interface = interface = own or interface
-        buffers = interface.buffers if interface else ()
-        #: The buffers in the order of a launch's arguments: those that are read, then the rest.
-        self.buffers = sorted(buffers, key=lambda buffer: buffer.writable)
-        self.read_count = sum(not buffer.writable for buffer in buffers)
-        #: For each binding, the launch's argument that it takes, unless those are in order.
-        self.picks: list[int] | None = None
-        self.max_size: tuple[int, ...] = (1 << 63,) * 3
-        if own is not None:
-            if list(buffers) != self.buffers:
-                self.picks = list(map(self.buffers.index, buffers))
-            x, y, z = zip(context.limits.max_workgroups, own.workgroup)
-            # An invocation's index has 32 bits.
-            self.max_size = tuple(min(most * size, 1 << 32) for most, size in (x, y, z))
-        self.follows_addresses = interface is not None and _ADDRESSES in interface.capabilities
-        self.name = _function_name(program.code) if own is None else own.entry
-        if own is not None and own.entry == "main":  # as every GLSL kernel is called
-            self.name += f"({', '.join(buffer.name for buffer in own.buffers)})"
-        _living[id(context.hooks.owner), id(self.value)] = self
-
-    def __del__(self) -> None:
-        if self._handle is not None:
-            self.context.retire(self._handle)
-
-
-class Kernel:
+class Kernel(Facade[Compiled | None]):
     """Code that runs on a device, from `Device.kernel`. `Stream.launch` runs it."""
 
-    def __init__(self, context: Context, forms: dict[str, Any], entry: str | None) -> None:
-        self._compiled: Compiled | None = Compiled(context, *_choose(context, forms, entry))
-        self._form = self._compiled.form
-        self._name = self._compiled.name
-        self._device_id = context.info.id
+    def __init__(self, compiled: Compiled) -> None:
+        self._inner = compiled
+        self._form, self._name = compiled.form, compiled.name
+        self._device_id = compiled.engine.info.id
 
     @property
     def form(self) -> str:
@@ -68,69 +19,8 @@ class Kernel:
 
     def free(self) -> None:
         """Give it up. Launches that are already queued or captured are not affected."""
-        self._compiled = None
+        self._inner = None
 
     def __repr__(self) -> str:
-        state = ", freed" if self._compiled is None else ""
+        state = ", freed" if self._inner is None else ""
         return f"<hal.Kernel {self._name} ({self._form}) on {self._device_id}{state}>"
-
-
-def name_of(backend: Backend, handle: object) -> str:
-    """What to call a backend's kernel. An isolated device's process has only the handle."""
-    compiled = _living.get((id(backend), id(handle)))
-    return _function_name(handle) if compiled is None else compiled.name
-
-
-def _function_name(function: object) -> str:
-    return str(getattr(getattr(function, "func", function), "__name__", "kernel"))
-
-
-def _choose(
-    context: Context, forms: dict[str, Any], entry: str | None
-) -> tuple[Program, Interface | None]:
-    # Not at the top: most processes, such as workers, never make a kernel.
-    from hal.spirv.reflection import reflect
-    from hal.spirv.tools import compile_glsl, validate
-
-    context.check_open()
-    given = {form: code for form, code in forms.items() if code is not None}
-    if entry is not None and not isinstance(entry, str):
-        raise TypeError(f"entry must be the name of a function, not {entry!r}.")
-    function = given.get("python", print)
-    if not callable(function) or inspect.iscoroutinefunction(function):
-        raise TypeError(f"python must be a plain function, not {function!r}.")
-    if not isinstance(given.get("glsl", ""), str):
-        raise TypeError(f"glsl must be source text, not {type(given['glsl']).__name__}.")
-    interface = None
-    if "spirv" in given:
-        given["spirv"] = _as_bytes(given["spirv"])
-        interface = reflect(given["spirv"], entry)
-    accepted = context.hooks.owner.kernel_forms
-    for form in accepted:
-        if form == "spirv" and form in given:
-            assert interface is not None
-            validate(given[form], interface.version)
-        elif form == "spirv" and "glsl" in given:
-            given[form] = compile_glsl(given["glsl"])
-            interface = reflect(given[form], None)
-        elif form not in given:
-            continue
-        own = interface if form == "spirv" else None
-        return Program(form=form, code=given[form], entry=entry, interface=own), interface
-    if not accepted:
-        raise ValueError(f"The backend of {context.info.id} runs no kernels. Open another.")
-    needed = [f"{form}=" for form in accepted] + ["glsl="] * ("spirv" in accepted)
-    raise ValueError(
-        f"{context.info.id} needs a kernel given as {' or '.join(needed)}, but this one has "
-        f"{', '.join(f'{form}=' for form in given) or 'no form at all'}. Add that form."
-    )
-
-
-def _as_bytes(code: Any) -> bytes:
-    try:
-        return memoryview(code).tobytes()
-    except TypeError:
-        raise TypeError(
-            f"spirv must be the bytes of a module, not {type(code).__name__}. "
-            "For a file, pass Path(name).read_bytes()."
-        ) from None

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Iterator
 from typing import TypeGuard
 
+from hal._facade import inner_of
 from hal.config import Choice
 from hal.device.device import Device
 from hal.errors import BackendUnavailableError
@@ -63,7 +64,7 @@ def device_for(name: str) -> Device:
 
 
 def _is_usable(device: Device | None) -> TypeGuard[Device]:
-    return device is not None and device._context.refusal is None
+    return device is not None and inner_of(device).refusal is None
 
 
 def _choose_named(choice: Choice) -> tuple[Hooks, DeviceInfo]:

@@ -1,19 +1,19 @@
 """Carrying an isolated device's commands to its process, in batches, and its answers back."""
 
 import contextlib
+import math
 import pickle
 import time
 from collections import deque
-from collections.abc import Iterator
-from queue import Empty, SimpleQueue
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
+from hal._facade import inner_of
+from hal._waiting import poll
 from hal.errors import ClosedError, DeviceLostError, HalError, RemoteError, WorkerDiedError
-from hal.ipc.client.text import failure_of
 from hal.ipc.client.worker import Worker
 from hal.ipc.wire.exceptions import as_own
-from hal.ipc.wire.link import Received
-from hal.ipc.wire.signals import RESULT
 
 _BATCH_COMMANDS = 64
 _BURST_SECONDS = 0.001
@@ -21,11 +21,11 @@ _CLOSE_SECONDS = 5.0
 
 
 class Courier:
-    """`ask_later` and `answer` are for any thread. The rest is under the device's lock."""
+    """`ask_later`, `ask_slowly` and `answer` are for any thread. The rest needs the lock."""
 
     def __init__(self, worker: Worker, name: str) -> None:
-        self._worker, self._driver, self._name = worker, worker._driver, name
-        worker._supervisor.serves_a_device = True
+        self._worker, self._driver, self._name = worker, inner_of(worker).driver, name
+        inner_of(worker).serves_a_device = True
         #: The commands that are not known to have been sent, with the number of the first.
         self._batch: tuple[int, list[tuple[Any, ...]]] = 0, []
         self._last_flush = 0.0
@@ -66,23 +66,28 @@ class Courier:
 
     def ask(self, method: str, *arguments: Any) -> Any:
         self.flush()
-        with self._explained():
-            return self._driver.call(method, arguments, {})
+        return self._explained(self._driver.call, method, arguments, {})
 
-    def ask_later(self, method: str, *arguments: Any) -> SimpleQueue[Received]:
-        with self._explained():
-            return self._driver.post(method, *arguments)
+    def ask_later(self, method: str, *arguments: Any) -> Future[Any]:
+        future: Future[Any] = self._explained(self._driver.submit, method, arguments, {})
+        return future
 
-    def answer(self, mailbox: SimpleQueue[Received], timeout: float) -> tuple[Any] | None:
+    def answer(self, future: Future[Any], timeout: float) -> tuple[Any] | None:
         """Return the result, in a tuple, or None if it did not come in time."""
+        deadline = time.monotonic() + timeout
         try:
-            reply = mailbox.get(timeout=timeout)
-        except Empty:
+            return (self._explained(future.result, timeout),)
+        except TimeoutError:
+            if time.monotonic() < deadline:  # a signal handler's own
+                raise
             return None
-        if reply.kind == RESULT:
-            return (reply.tree,)
-        with self._explained():
-            raise failure_of(reply)
+
+    def ask_slowly(self, hook: str, number: int, *arguments: Any) -> Any:
+        """Have the process make a handle. It may answer other threads meanwhile."""
+        call = self._driver.call
+        made: Any = self._explained(call, "begin", (hook, number, *arguments), {})
+        made = made or poll(lambda: self._explained(call, "collect", (number, 0), {}), math.inf)
+        return made[0]
 
     def close(self) -> None:
         with contextlib.suppress(HalError, RuntimeError):
@@ -90,10 +95,9 @@ class Courier:
             self.ask_later("close")
         self._worker.close(_CLOSE_SECONDS)
 
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _explained(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            yield
+            return function(*arguments)
         except (ClosedError, WorkerDiedError) as error:
             cause = str(error).partition(" before")[0].partition(" during")[0].partition(".")[0]
             raise DeviceLostError(

@@ -32,6 +32,7 @@ from hal.plugin import (
     Program,
     Reflected,
     Region,
+    concurrent,
     hookimpl,
 )
 from hal.plugin.discovery import UnknownBackendError, hooks_of
@@ -95,6 +96,7 @@ class Proxy(Backend):
         self._courier.answer(self._courier.ask_later("check"), _CHECK_SECONDS)
 
     @hookimpl
+    @concurrent
     def hal_alloc(self, nbytes: int, kind: Kind, exportable: bool) -> Memory:
         is_mapped = kind == "host" or (
             kind == "device" and self._traits.is_unified and not exportable
@@ -103,7 +105,7 @@ class Proxy(Backend):
         memory = _Memory(nbytes)
         memory.number = self._next()
         arguments = memory.number, nbytes, kind, exportable, view
-        memory.address, is_direct = self._courier.ask("alloc", *arguments)
+        memory.address, is_direct = self._courier.ask_slowly("alloc", *arguments)
         if view is not None:
             keep_here(view)
         if is_direct or kind == "host":
@@ -180,19 +182,22 @@ class Proxy(Backend):
         deadline = time.monotonic() + timeout
         while True:
             left = max(deadline - time.monotonic(), 0)
-            mailbox = event.asked.pop(thread, None)
-            mailbox = mailbox or courier.ask_later("sync", event.number, min(left, _SLICE_SECONDS))
-            if (answer := courier.answer(mailbox, _ANSWER_SECONDS)) is None:
-                event.asked[thread] = mailbox
+            question = event.asked.pop(thread, None)
+            question = question or courier.ask_later(
+                "sync", event.number, min(left, _SLICE_SECONDS)
+            )
+            if (answer := courier.answer(question, _ANSWER_SECONDS)) is None:
+                event.asked[thread] = question
             elif answer[0]:
                 return True
             if time.monotonic() >= deadline:
                 return False
 
     @hookimpl
+    @concurrent
     def hal_kernel(self, program: Program) -> int | _Kernel:
         code = dump(program, "The kernel", "An isolated device runs it in another process.")
-        interface = pickle.loads(self._courier.ask("kernel", number := self._next(), code))
+        interface = pickle.loads(self._courier.ask_slowly("kernel", number := self._next(), code))
         return number if interface is None else _Kernel(number, interface)
 
     @hookimpl

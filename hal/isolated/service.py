@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple
 
 from hal.config import Choice
@@ -11,6 +12,10 @@ from hal.errors import DeviceLostError, HalError
 from hal.ipc.references.leaves import Exported
 from hal.plugin import Binding, Bytes, DeviceInfo, Kind, Limits, Memory, Reflected, Region
 from hal.shared.arrays import keep_here
+
+#: Most allocations are over in this time, and are answered at once.
+_BRIEF_SECONDS = 0.005
+_HOOKS_OF = {"alloc": ("hal_alloc", "hal_register"), "kernel": ("hal_kernel",)}
 
 
 class Traits(NamedTuple):
@@ -23,7 +28,7 @@ class Traits(NamedTuple):
 
 
 class Service:
-    """Its public methods answer the proxy. The rest are the commands of a batch."""
+    """Its public methods answer the proxy. The rest are what `run` and `begin` are told to do."""
 
     def __init__(self, choice: Choice | None) -> None:
         self._hooks, self._info = choose(choice)
@@ -33,6 +38,8 @@ class Service:
         #: The shared memory under, or beside, each allocation that the client has a view of.
         self._shared: dict[int, Bytes] = {}
         self._commands_run = 0
+        self._threads = ThreadPoolExecutor(thread_name_prefix="hal-slow-hooks")
+        self._begun: dict[int, Future[Any]] = {}
         #: Nobody waits for a batch, so what follows one that failed cannot be trusted.
         self._failure: BaseException | None = None
 
@@ -69,19 +76,19 @@ class Service:
         # An event that a finalizer recorded may still be waiting in the proxy's batch.
         return event in self._handles and self._hooks.hal_sync(self._handles[event], timeout)
 
-    def alloc(
-        self, number: int, nbytes: int, kind: Kind, exportable: bool, shared: "Bytes | None"
-    ) -> tuple[int | None, bool]:
-        """Return its address, and whether it is `shared` itself. Other host memory mirrors that."""
-        hooks, memory = self._hooks, None
-        if shared is not None and not exportable and "hal_register" in hooks.present:
-            memory = hooks.hal_register(shared)
-        is_direct = memory is not None
-        self._handles[number] = memory = memory or hooks.hal_alloc(nbytes, kind, exportable)
-        if shared is not None and (is_direct or kind == "host"):
-            self._shared[number] = shared
-            keep_here(shared)
-        return memory.address, is_direct
+    def begin(self, hook: str, number: int, *arguments: Any) -> tuple[Any] | None:
+        """Start `_alloc` or `_kernel`, on a thread if the backend allows, and `collect` it."""
+        make = getattr(self, f"_{hook}")
+        if not self._hooks.concurrent.issuperset(self._hooks.present.intersection(_HOOKS_OF[hook])):
+            return (make(number, *arguments),)
+        self._begun[number] = self._threads.submit(make, number, *arguments)
+        return self.collect(number, _BRIEF_SECONDS)
+
+    def collect(self, number: int, timeout: float) -> tuple[Any] | None:
+        """Return its result, in a tuple, or None if it has not finished in time."""
+        if wait([self._begun[number]], timeout).not_done:
+            return None
+        return (self._begun.pop(number).result(),)
 
     def invalidate(self, number: int, offset: int, nbytes: int) -> None:
         self.check()
@@ -93,10 +100,6 @@ class Service:
     def layout(self, arguments: bytes) -> list[int] | None:
         order = self._hooks.hal_layout(*pickle.loads(arguments))
         return None if order is None else list(order)
-
-    def kernel(self, number: int, program: bytes) -> bytes:
-        self._handles[number] = kernel = self._hooks.hal_kernel(pickle.loads(program))
-        return pickle.dumps(kernel.interface if isinstance(kernel, Reflected) else None)
 
     def capture(self, number: int, commands: bytes) -> None:
         def record(stream: Any) -> None:
@@ -115,11 +118,30 @@ class Service:
         return memory.nbytes, memory.address
 
     def close(self) -> None:
+        self._threads.shutdown()
         with contextlib.suppress(HalError):
             if self._failure is None and not any(
                 isinstance(each, Memory) for each in self._handles.values()
             ):
                 self._hooks.hal_close()
+
+    def _alloc(
+        self, number: int, nbytes: int, kind: Kind, exportable: bool, shared: "Bytes | None"
+    ) -> tuple[int | None, bool]:
+        """Return its address, and whether it is `shared` itself. Other host memory mirrors that."""
+        hooks, memory = self._hooks, None
+        if shared is not None and not exportable and "hal_register" in hooks.present:
+            memory = hooks.hal_register(shared)
+        is_direct = memory is not None
+        self._handles[number] = memory = memory or hooks.hal_alloc(nbytes, kind, exportable)
+        if shared is not None and (is_direct or kind == "host"):
+            self._shared[number] = shared
+            keep_here(shared)
+        return memory.address, is_direct
+
+    def _kernel(self, number: int, program: bytes) -> bytes:
+        self._handles[number] = kernel = self._hooks.hal_kernel(pickle.loads(program))
+        return pickle.dumps(kernel.interface if isinstance(kernel, Reflected) else None)
 
     def _free(self, number: int) -> None:
         self._hooks.hal_free(self._handles.pop(number))

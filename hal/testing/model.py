@@ -7,9 +7,8 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 
-from hal.device.capture import Capture
 from hal.device.device import Device
-from hal.device.stream import Stream
+from hal.device.stream import Capture, Stream
 from hal.device.tensor import Tensor
 from hal.plugin import Kind
 from hal.testing import kernels

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 
 import pytest
 
+from hal._facade import inner_of
 from hal.device.device import Device
-from hal.device.operators.resource import StreamResource
 from hal.device.stream import Stream
 from hal.errors import BackendUnavailableError
 from hal.ipc.client.worker import Worker, spawn
 from hal.opening import open as open_device
+from hal.operators.resource import StreamResource
 from hal.testing.borrower import Borrower
 from hal.testing.kernels import FORMS, Kernels
 
@@ -18,7 +19,7 @@ pytest.register_assert_rewrite("hal.testing.comparing", "hal.testing.model")
 
 
 def _lacks_kernels(device: Device) -> str | None:
-    if not FORMS.intersection(device._context.hooks.owner.kernel_forms):
+    if not FORMS.intersection(inner_of(device).hooks.owner.kernel_forms):
         return f"it runs none of the kernel forms {sorted(FORMS)}"
     try:
         Kernels(device)["add"]
@@ -36,12 +37,12 @@ def _lacks_dlpack(device: Device) -> str | None:
 
 
 def _lacks_addresses(device: Device) -> str | None:
-    span = device.empty(1, "u1")._span()
-    return "its memory has no address" if span and span[0].memory.address is None else None
+    span = inner_of(device.empty(1, "u1")).span()
+    return "its memory has no address" if span and span.block.memory.address is None else None
 
 
 def _lacks_hook(name: str) -> Callable[[Device], str | None]:
-    return lambda device: None if name in device._context.hooks.present else f"it has no {name}"
+    return lambda device: None if name in inner_of(device).hooks.present else f"it has no {name}"
 
 
 #: Each capability's description, and a function that says why a device lacks it, if it does.

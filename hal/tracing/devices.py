@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from time import monotonic_ns
 from typing import Any, NamedTuple
 
-from hal.device.kernel import name_of
 from hal.errors import KernelError
-from hal.plugin import Kind, Memory, Program, Region, hookimpl
+from hal.kernels.compiling import name_of
+from hal.plugin import Kind, Memory, Program, Region, concurrent, hookimpl
 from hal.plugin.dispatch import Hooks
 from hal.tracing.tracks import Around, Details, Tracks
 
@@ -71,6 +71,7 @@ class _Wrapper:
         self._is_capturing = False
 
     @hookimpl(wrapper=True)
+    @concurrent
     def hal_alloc(self, nbytes: int, kind: Kind) -> Around:
         return (yield from self._on_thread("alloc", {"bytes": nbytes, "kind": kind}))
 
@@ -79,6 +80,7 @@ class _Wrapper:
         return (yield from self._on_thread("free", {"bytes": memory.nbytes}))
 
     @hookimpl(wrapper=True)
+    @concurrent
     def hal_kernel(self, program: Program) -> Around:
         return (yield from self._on_thread("compile", {"form": program.form}))
 

@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from hal._facade import inner_of
 from hal._native import Walk
 from hal._native.terms import (
     ARRAY,
@@ -51,14 +52,14 @@ class Flat(Walk):
     def check_readable(self) -> None:
         """Refuse, by its path, a tensor that the host cannot read."""
         for index, leaf in enumerate(self.arrays if self.has_tensors else ()):
-            if isinstance(leaf, DeviceArray) and not leaf._is_readable():
-                leaf._check_host_access("read", self.path(index))
+            if isinstance(leaf, DeviceArray) and not inner_of(leaf).is_readable():
+                inner_of(leaf).check_host_access("read", self.path(index))
 
     def settle_tensors(self) -> None:
         """Before a layout is made: fetch the tensors whose real shape or order is not their own."""
         self.check_readable()
         for index, leaf in enumerate(self.arrays if self.has_tensors else ()):
-            if isinstance(leaf, DeviceArray) and not leaf._is_plain():
+            if isinstance(leaf, DeviceArray) and not inner_of(leaf).is_plain():
                 self.arrays[index] = np.asarray(leaf)
 
     def check_dtypes(self) -> None:
@@ -95,13 +96,14 @@ class Flat(Walk):
 
     def untie_tensors(self) -> tuple[list[Any], tuple[int, ...] | None]:
         # Tensors that were made apart are never the same, and are quick to tell.
-        if len({getattr(leaf, "_claim", None) for leaf in self.leaves}) == len(self.leaves):
+        inners = [inner_of(leaf) for leaf in self.leaves if type(leaf) is not np.ndarray]
+        if len({getattr(inner, "storage", None) for inner in inners}) == len(self.leaves):
             return self.leaves, None
         return untie(self.leaves, place_of_leaf)
 
 
 def place_of_leaf(leaf: Any) -> Hashable:
-    return leaf._place() if isinstance(leaf, DeviceArray) else place_of(leaf)
+    return inner_of(leaf).place() if isinstance(leaf, DeviceArray) else place_of(leaf)
 
 
 def _refuse_state(item: object, attributes: list[str]) -> None:

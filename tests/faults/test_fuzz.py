@@ -14,6 +14,7 @@ import pytest
 
 import hal
 from hal import config
+from hal._facade import inner_of
 from hal.ipc.wire.exceptions import describe_exception, rebuild_exception
 from hal.ipc.wire.signals import CALL, CALL_ON, ERROR, RESULT
 from hal.plugin import Descriptor, Export
@@ -208,7 +209,7 @@ def test_a_slot_that_only_claims_to_be_huge_is_not_filled():
 def test_a_damaged_export_is_imported_or_refused(request, variant, tmp_path):
     chance, refused = random.Random(0), 0
     with hal.open(prepare(request, variant)) as device, open(tmp_path / "file", "wb") as file:
-        hooks, (pipe, other_end) = device._context.hooks, map(Descriptor, os.pipe())
+        hooks, (pipe, other_end) = inner_of(device).hooks, map(Descriptor, os.pipe())
         token, own = hooks.hal_export(memory := hooks.hal_alloc(1 << 16, "device", True))
         descriptors = [own, own, own, None, pipe, other_end, Descriptor(os.dup(file.fileno()))]
         for _ in range(300):

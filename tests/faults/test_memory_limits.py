@@ -120,6 +120,7 @@ def limited(request, tmp_path, monkeypatch):
     (tmp_path / "self/cgroup").write_text(f"1:cpu:/\n{line}\n")
     monkeypatch.setattr(headroom, "_PROC", tmp_path)
     monkeypatch.setattr(headroom, "_CGROUPS", tmp_path)
+    headroom.untouched.clear()  # other tests' tensors
 
 
 @pytest.mark.usefixtures("limited")
@@ -167,6 +168,16 @@ def test_many_small_requests_are_checked_against_the_limit_too(tmp_path):
     tensors = []
     with hal.open("shm") as device, pytest.raises(hal.OutOfMemoryError):  # noqa: PT012
         for count in range(1, 40):
-            tensors.append(device.empty(MIB, "u1"))
+            tensors.append(device.put(np.ones(MIB, "u1")))
             usage.write_text(f"{(80 + count) * MIB}\n")
     assert len(tensors) == 30
+
+
+@pytest.mark.usefixtures("limited")
+def test_pages_that_are_not_yet_touched_count_against_the_limit():
+    with hal.open("shm") as device:
+        first = device.empty(20 * MIB, "u1")
+        with pytest.raises(hal.OutOfMemoryError, match="besides 20 MiB of tensors not yet written"):
+            device.empty(20 * MIB, "u1")
+        first.write(np.ones(20 * MIB, "u1"))  # from here on it is the kernel's to count
+        assert device.empty(20 * MIB, "u1").nbytes == 20 * MIB

@@ -23,7 +23,7 @@ class Follower(WorkerPlugin):  # type: ignore[misc]
     async def setup(self, worker: Any) -> None:
         """A worker that is joining takes no task until this has returned."""
         self._worker = worker
-        self._holds: dict[str, Hold] = {}
+        self.holds: dict[str, Hold] = {}
         self._lock = asyncio.Lock()
         self._rounds: set[asyncio.Task[Any]] = set()
         self._is_closing = False
@@ -63,17 +63,17 @@ class Follower(WorkerPlugin):  # type: ignore[misc]
         return failures
 
     async def _hold(self, listing: Listing) -> None:
-        old = self._holds.get(listing.name)
+        old = self.holds.get(listing.name)
         if old is None or old.token != listing.token:
             # In this order, so that a running task never finds the name missing.
-            self._holds[listing.name] = await Hold.take(listing, self._chunks(listing))
+            self.holds[listing.name] = await Hold.take(listing, self._chunks(listing))
             if old is not None:
                 await old.release()
 
     async def _keep_only(self, names: set[str]) -> None:
-        for name in self._holds.keys() - names:
-            await self._holds[name].release()
-            del self._holds[name]
+        for name in self.holds.keys() - names:
+            await self.holds[name].release()
+            del self.holds[name]
 
     async def _chunks(self, listing: Listing) -> AsyncIterator[Bytes]:
         fetch = self._worker.scheduler.plughal_fetch
@@ -91,7 +91,7 @@ def catch_up(name: str) -> None:
     except ValueError:
         return
     follower = worker.plugins.get(Follower.name)
-    if follower is None or name in follower._holds:
+    if follower is None or name in follower.holds:
         return
     try:
         asyncio.get_running_loop()  # an async task, which cannot wait for its own loop

@@ -13,7 +13,7 @@ import numpy as np
 from hal._checks import check_timeout, did_you_mean
 from hal.contrib.onnx.session import STRINGS, Session, has_strings, signature_of, unpack_strings
 from hal.contrib.onnx.specs import OnnxSpec, as_argument, as_array, check_shape, spec_from
-from hal.device.checks import as_shape
+from hal.engine.checks import as_shape
 from hal.errors import ClosedError, NotFoundError, RemoteError
 from hal.ipc.client.worker import Worker, spawn
 from hal.ipc.wire.exceptions import as_own

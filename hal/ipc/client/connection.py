@@ -1,6 +1,5 @@
 """`connect`, and the connection that it returns."""
 
-import functools
 import os
 import threading
 import weakref
@@ -16,7 +15,7 @@ class Connection(Endpoint):
     def __init__(self, name: str, patience: float, call_timeout: float, allow_pickle: bool) -> None:
         self._name, self._call_timeout, self._allow_pickle = name, call_timeout, allow_pickle
         self._connect(patience)
-        _connections.add(self)
+        _connections[self] = Connection._connect_at_first_call
 
     @property
     def name(self) -> str:
@@ -26,7 +25,7 @@ class Connection(Endpoint):
         return Connection, (self._name, 0, self._call_timeout, self._allow_pickle)
 
     def __repr__(self) -> str:
-        state = ", ended" if self._supervisor.has_ended() else ""
+        state = ", ended" if self._inner.has_ended() else ""
         return f"<hal.Connection to {self._name!r}, pid {self.pid}{state}>"
 
     def _connect(self, patience: float) -> None:
@@ -34,23 +33,28 @@ class Connection(Endpoint):
 
         self._start(Visitor(self._name, patience, self._call_timeout, self._allow_pickle))
 
+    def _connect_at_first_call(self) -> None:
+        """In a forked child."""
+        self._lock = threading.Lock()
+        self._driver = _Reconnecting(weakref.WeakMethod(self._own_driver))  # type: ignore[assignment]
+
+    def _own_driver(self) -> Any:
+        with self._lock:
+            if isinstance(self._driver, _Reconnecting):
+                if self._inner.has_ended():
+                    return self._inner.driver  # which raises
+                self._connect(0)
+        return self._driver
+
 
 class _Reconnecting:
-    """Stands in for a connection's driver in a forked child, until the first call."""
+    """Stands in for a connection's driver until that is needed."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection, self._lock = weakref.proxy(connection), threading.Lock()
-        self.call = functools.partial(self._forward, "call")
-        self.submit = functools.partial(self._forward, "submit")
+    def __init__(self, find: Any) -> None:
+        self._find = find
 
-    def _forward(self, name: str, *arguments: Any) -> Any:
-        connection = self._connection
-        with self._lock:
-            if connection._driver is self:
-                if connection._supervisor.has_ended():
-                    return getattr(connection._supervisor.driver, name)(*arguments)  # which raises
-                connection._connect(0)
-        return getattr(connection._driver, name)(*arguments)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._find()(), name)
 
 
 def connect(
@@ -71,10 +75,11 @@ def connect(
 
 
 def _reconnect_all() -> None:
-    for connection in _connections:
-        connection._driver = _Reconnecting(connection)  # type: ignore[assignment]
+    for connection, prepare in _connections.items():
+        prepare(connection)
 
 
-_connections: "weakref.WeakSet[Connection]" = weakref.WeakSet()
+#: Each, with what a forked child must do to it.
+_connections = weakref.WeakKeyDictionary[Connection, Any]()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_reconnect_all)

@@ -119,13 +119,6 @@ class Driver:
         self._leave(call, call.references is not None)
         return future
 
-    def post(self, method: str, *args: Any) -> "SimpleQueue[Received]":
-        """Like `submit`, with a mailbox, for which a wait is safe from Ctrl-C."""
-        call, mailbox = self._request(method, args, {}, None), SimpleQueue[Received]()
-        call.notify = mailbox.put
-        self._leave(call, True)
-        return mailbox
-
     def is_reentered(self) -> bool:
         """Is this a signal handler or finalizer, with the driver held by what it interrupted?"""
         return (self._reader != 0 and self._reader == get_ident()) or self._lock._is_owned()

@@ -5,6 +5,7 @@ import weakref
 from typing import TYPE_CHECKING, Any, Self
 
 from hal._checks import check_timeout
+from hal._facade import Facade
 from hal.ipc.references.remote import Proxy
 
 if TYPE_CHECKING:
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from hal.ipc.client.supervisor import Supervisor
 
 
-class Endpoint:
+class Endpoint(Facade["Supervisor"]):
     """An object in another process. Thread-safe."""
 
     def _start(self, supervisor: "Supervisor") -> None:
@@ -21,13 +22,13 @@ class Endpoint:
         weakref.finalize(self, supervisor.begin_close).atexit = False
         supervisor.driver.owner = weakref.ref(self)
         supervisor.start()
-        self._supervisor = supervisor
+        self._inner = supervisor
         self._driver = supervisor.driver
 
     @property
     def pid(self) -> int:
         """The serving process's id. It changes on a restart."""
-        return self._supervisor.pid
+        return self._inner.pid
 
     @property
     def proxy(self) -> Any:
@@ -48,7 +49,7 @@ class Endpoint:
         After `timeout` seconds, unfinished calls raise ClosedError, and a worker is killed.
         """
         limit = check_timeout("timeout", timeout)
-        self._supervisor.close(None if limit == math.inf else limit)
+        self._inner.close(None if limit == math.inf else limit)
 
     def __enter__(self) -> Self:
         return self
@@ -57,7 +58,7 @@ class Endpoint:
         if kind is None:
             self.close()
         else:  # nobody is left to want the outstanding results
-            self._supervisor.close_soon(0)
+            self._inner.close_soon(0)
 
 
 def check_call_timeout(call_timeout: object) -> float:

@@ -51,8 +51,8 @@ class Parent(Supervisor):
             self._process.end(EXIT_GRACE_SECONDS if is_idle else 0)
             self._process = None
 
-    def _disown(self) -> None:
-        super()._disown()
+    def disown(self) -> None:
+        super().disown()
         if self._process is not None:
             self._process.disown()
         self._process = None

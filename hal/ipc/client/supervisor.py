@@ -221,7 +221,7 @@ class Supervisor:
         if link is not None:
             link.ledger.close()
 
-    def _disown(self) -> None:
+    def disown(self) -> None:
         self.driver.disown(_inherited)
         self._link, self._finished = None, Latch()
         self._finished.set()
@@ -254,7 +254,7 @@ def _close_all(supervisors: list[Supervisor]) -> None:
 
 def _disown_all() -> None:
     for supervisor in _running:
-        supervisor._disown()
+        supervisor.disown()
     _running.clear()
 
 

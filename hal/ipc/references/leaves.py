@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from hal._facade import inner_of
 from hal._native import Packer, address_of
 from hal._native.terms import untie
-from hal.ipc.references.remote import Kept, RemoteObject, Token
+from hal.ipc.references.remote import Kept, RemoteObject, Token, token_of
 from hal.plugin import Export
 from hal.tree.arrays import Array, DeviceArray
 from hal.tree.flatten import Flat, place_of_leaf
@@ -22,9 +23,10 @@ from hal.tree.messages import describer
 
 # A worker that never sees a tensor need not import `hal.device`.
 if TYPE_CHECKING:
-    from hal.device.context import Context
-    from hal.device.lending import Loan
     from hal.device.tensor import Tensor
+    from hal.engine.memory import Engine
+    from hal.engine.storage import View
+    from hal.ipc.references.lending import Loan
 
 #: What a leaf may be. FROZEN is a bundle's array that had to be copied.
 ARRAY, FROZEN, TENSOR, KEPT, HANDLE, EXPORT = range(6)
@@ -42,19 +44,19 @@ class Exported:
         self.export = export
 
 
-class _Opaque(DeviceArray):
+class _Opaque:
     def __init__(self, item: object) -> None:
         self.item = item
 
-    def _place(self) -> Hashable:
+    def place(self) -> Hashable:
         return id(self.item)
 
 
 _OPAQUE = Kept, RemoteObject, Exported
 
 
-def _as_leaf(item: object) -> DeviceArray | None:
-    return _Opaque(item) if isinstance(item, _OPAQUE) else None
+def _as_leaf(item: object) -> DeviceArray[Any] | None:
+    return DeviceArray(_Opaque(item)) if isinstance(item, _OPAQUE) else None
 
 
 def _place_and_access(leaf: Any) -> Hashable:
@@ -101,14 +103,14 @@ class References:
                 mapping = leaf.base is not None and mapping_of(leaf)
                 if not (mapping and found._add_array(index, leaf, mapping, known)):
                     continue
-            elif hasattr(leaf, "_claim"):
-                _check_tensor(leaf, flat, index)
+            elif hasattr(inner := inner_of(leaf), "storage"):
+                _check_tensor(inner, flat, index)
                 found.tensors[index] = leaf
-            elif isinstance(leaf, _Opaque):
-                item: Any = leaf.item
-                found.objects[index] = item._live_token() if type(item) is RemoteObject else item
+            elif isinstance(inner, _Opaque):
+                item: Any = inner.item
+                found.objects[index] = token_of(item) if type(item) is RemoteObject else item
             else:
-                leaf._check_host_access("sent", flat.path(index))
+                inner.check_host_access("sent", flat.path(index))
             arrays[index] = _PLACEHOLDER
         return found if found.leaves or found.tensors or found.objects else None
 
@@ -138,24 +140,25 @@ class References:
 
     def hand_over(self, is_loan: bool, by_event: bool = False, deadline: float = math.inf) -> None:
         """Wait for the tensors, and lend them or copy them, until `take_back`."""
-        groups: dict[Context, dict[int, Tensor]] = {}
+        groups: dict[Engine, dict[int, Tensor]] = {}
         for index, tensor in self.tensors.items():
-            groups.setdefault(tensor._claim.context, {})[index] = tensor
+            groups.setdefault(inner_of(tensor).storage.engine, {})[index] = tensor
         self.tensors = {}
         # In one order, or two calls could each hold a device's tensors that the other waits for.
-        for context in sorted(groups, key=id) if len(groups) > 1 else groups:
-            tensors, name = list(groups[context].values()), context.info.id
-            self._loans.append(loan := _loan_class()(context))
-            places = loan.lend(tensors, by_event, deadline) if is_loan else loan.give(tensors)
-            for (index, tensor), place in zip(groups[context].items(), places):
+        for engine in sorted(groups, key=id) if len(groups) > 1 else groups:
+            tensors, name = list(groups[engine].values()), engine.info.id
+            self._loans.append(loan := _loan_class()(engine))
+            views = list(map(inner_of, tensors))
+            places = loan.lend(views, by_event, deadline) if is_loan else loan.give(views)
+            for index, view, place in zip(groups[engine], views, places):
                 number, offset = -1, 0
                 if place is not None:
                     life, offset = place
                     memory = life.exportable
                     number = memory.serial
                     self.sources[number] = Source(DEVICE, life, memory.export, memory)
-                self.leaves.append((TENSOR, index, number, offset, *_form_of(tensor), name))
-            self.devices.append(tensors[0]._claim.device)
+                self.leaves.append((TENSOR, index, number, offset, *_form_of(view), name))
+            self.devices.append(tensors[0].device)
             if loan.event_token is not None:
                 self.events.append((name, loan.event_token.hex()))
 
@@ -173,31 +176,31 @@ packer = Packer(Flat, describer, _as_leaf, sendable, References.taken_from)
 
 @functools.cache
 def _loan_class() -> "type[Loan]":
-    from hal.device.lending import Loan
+    from hal.ipc.references.lending import Loan
 
     return Loan
 
 
-def _check_tensor(tensor: "Tensor", flat: Flat, index: int) -> None:
-    claim = tensor._claim
-    if claim.freed or claim.context.refusal is not None:
-        tensor._check_live(flat.path(index))
-    if claim.linked is not None:
+def _check_tensor(view: "View", flat: Flat, index: int) -> None:
+    storage = view.storage
+    if storage.freed or storage.engine.refusal is not None:
+        view.check_live(flat.path(index))
+    if storage.linked is not None:
         raise TypeError(
             f"{flat.path(index)} is an index table, whose addresses mean nothing in another "
             "process. Pass its tensors, and make a table there."
         )
-    if "hal_export" not in claim.context.hooks.present:
+    if "hal_export" not in storage.engine.hooks.present:
         raise TypeError(
-            f"{flat.path(index)} is on {claim.context.info.id}, which cannot share memory between "
+            f"{flat.path(index)} is on {storage.engine.info.id}, which cannot share memory between "
             "processes. Pass its .numpy() instead."
         )
 
 
-def _form_of(tensor: "Tensor") -> tuple[Any, ...]:
+def _form_of(view: "View") -> tuple[Any, ...]:
     """Its dtype, shape, kind and order. A bound is written as its complement."""
-    if tensor._arrangement is None:
-        return tensor._dtype, tensor._shape, tensor._claim.kind, "C"
-    spec = tensor.spec
+    if view.arrangement is None:
+        return view.dtype, view.shape, view.storage.kind, "C"
+    spec = view.spec()
     shape = tuple(size if isinstance(size, int) else ~size.bound for size in spec.shape)
     return spec.dtype, shape, spec.kind, spec.order

@@ -109,7 +109,7 @@ class Ledger:
             watch = weakref.ref(source.life, functools.partial(self.forget, number))
             self.known[number] = source.hold, watch
         for device in references.devices:
-            if self.devices.get(name := device._context.info.id) is not device:
+            if self.devices.get(name := device.info.id) is not device:
                 self.devices[name] = device
 
     def acknowledge(self, seen: int) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
 from hal._checks import check_public
+from hal._facade import Facade, inner_of
 from hal.errors import ClosedError
 
 if TYPE_CHECKING:
@@ -38,14 +39,14 @@ class Token:
         self.ledger.release(self.value)
 
 
-class RemoteObject:
+class RemoteObject(Facade[Token | None]):
     """A handle to an object in a worker or a server. As an argument, it arrives as that object.
 
     The object is let go when the handle is released or dropped, or its client closes or dies.
     """
 
     def __init__(self, token: Token, type_name: str, driver: Any, owner: object) -> None:
-        self._token: Token | None = token
+        self._inner = token
         self._type_name, self._driver = type_name, driver
         self._owner = owner  # or dropping the worker would close it
 
@@ -65,7 +66,7 @@ class RemoteObject:
 
     def release(self) -> None:
         """Let the object go, after the calls that have been made already."""
-        self._token = self._owner = None
+        self._inner = self._owner = None
 
     def __enter__(self) -> Self:
         return self
@@ -77,12 +78,13 @@ class RemoteObject:
         raise TypeError("A RemoteObject belongs to the client that got it, and cannot be pickled.")
 
     def __repr__(self) -> str:
-        return f"<hal.RemoteObject {self._type_name}{', released' if self._token is None else ''}>"
+        return f"<hal.RemoteObject {self._type_name}{', released' if self._inner is None else ''}>"
 
-    def _live_token(self) -> Token:
-        if (token := self._token) is None:
-            raise ClosedError(f"The handle to a remote {self._type_name} has been released.")
-        return token
+
+def token_of(handle: RemoteObject) -> Token:
+    if (token := inner_of(handle)) is None:
+        raise ClosedError(f"The handle has been released: {handle!r}.")
+    return token
 
 
 class Proxy:

@@ -38,7 +38,7 @@ _CACHED_BYTES = 4096
 
 @functools.cache
 def _receiving() -> Any:
-    from hal.device import receiving
+    from hal.ipc.references import receiving
 
     return receiving
 
@@ -133,9 +133,7 @@ class Resolver:
             for index, copy in zip(tensors, receiving.copies_of(found)):
                 arrays[index] = copy
             return
-        for tensor in found:
-            tensor._claim.lent = tensor._span()
-        self.give_back = functools.partial(receiving.give_back, found)
+        self.give_back = receiving.borrow(found)
         for name, token in events:
             if ordered := [tensor for tensor in found if tensor.device.info.id == name]:
                 receiving.follow_event(ordered[0].device, token, ordered)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hal
-from hal.device import dlpack
+from hal.interop import dlpack
 from hal.testing.comparing import assert_same
 from hal.testing.exports import from_dlpack
 
@@ -64,7 +64,7 @@ def test_memory_that_dlpack_cannot_describe_is_refused_but_can_be_copied(device)
 def test_a_capsule_says_whether_it_is_a_copy(device):
     def flags(kind, **options):
         capsule = device.zeros(4, "f4", kind).__dlpack__(max_version=(1, 0), **options)
-        return dlpack._open(capsule)[1]
+        return dlpack.contents_of(capsule)[1]
 
     assert (flags("host"), flags("host", copy=True)) == (0, 2)
     assert (flags("device", copy=True), flags("device", copy=True, dl_device=(1, 0))) == (2, 2)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import hal
+from hal._facade import inner_of
 from hal.plugin import Descriptor, Export
 from hal.plugin.discovery import host_hooks
 
@@ -17,7 +18,7 @@ from hal.plugin import Descriptor, Export
 from hal.testing.suite.test_exchange import run
 backend, token, number = sys.argv[1:]
 with hal.open(backend) as device:
-    hooks = device._context.hooks
+    hooks = hal._facade.inner_of(device).hooks
     descriptor = Descriptor(int(number)) if number else None
     memory = hooks.hal_import(Export(bytes.fromhex(token), descriptor))
     run(hooks, hooks.hal_copy, memory, memory, [(0, 4096, 1000)])
@@ -31,7 +32,7 @@ from hal.plugin import Export
 from hal.testing.suite.test_exchange import run
 backend, token, event = sys.argv[1:]
 with hal.open(backend) as device:
-    hooks = device._context.hooks
+    hooks = hal._facade.inner_of(device).hooks
     memory = hooks.hal_import(Export(bytes.fromhex(token)))
 
     def wait_and_copy(stream):
@@ -63,7 +64,7 @@ def contents(hooks, memory, nbytes):
 @pytest.mark.export
 @pytest.mark.parametrize("kind", ["device", "host", "storage"])
 def test_another_process_reads_and_writes_exported_memory(device, backend, kind):
-    hooks = device._context.hooks
+    hooks = inner_of(device).hooks
     memory = hooks.hal_alloc(8192, kind, True)
     run(hooks, hooks.hal_fill, memory, 0, 4096, 0x07070707)
     run(hooks, hooks.hal_fill, memory, 4096, 4096, 0)
@@ -80,7 +81,7 @@ def test_another_process_reads_and_writes_exported_memory(device, backend, kind)
 
 @pytest.mark.export
 def test_a_damaged_export_is_refused_and_leaks_no_descriptor(device):
-    hooks = device._context.hooks
+    hooks = inner_of(device).hooks
     memory = hooks.hal_alloc(4096, "device", True)
     token, descriptor = hooks.hal_export(memory)
     with Descriptor(os.open(os.devnull, os.O_RDONLY)) as number:
@@ -101,7 +102,7 @@ def test_a_damaged_export_is_refused_and_leaks_no_descriptor(device):
 @pytest.mark.export
 @pytest.mark.events
 def test_another_process_waits_for_an_exported_event(device, backend):
-    hooks = device._context.hooks
+    hooks = inner_of(device).hooks
     memory, stream = hooks.hal_alloc(8192, "device", True), hooks.hal_stream()
     token = hooks.hal_export(memory).token
     hooks.hal_fill(stream, memory, 0, 4096, 0x09090909)
@@ -122,7 +123,7 @@ def test_another_process_waits_for_an_exported_event(device, backend):
 
 @pytest.mark.register
 def test_shared_host_memory_is_read_in_place(device):
-    hooks, host = device._context.hooks, host_hooks()
+    hooks, host = inner_of(device).hooks, host_hooks()
     shared = host.hal_alloc(10_000, "host", True)
     memory = hooks.hal_register(shared.view)
     if memory is None:

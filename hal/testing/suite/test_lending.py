@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import hal
+from hal._facade import inner_of
 from hal.testing.comparing import assert_same
 
 pytestmark = pytest.mark.export
@@ -57,7 +58,7 @@ def test_a_repeated_loan_copies_nothing_and_none_passes_through_the_host(device,
             between.append((source.view is None, target.view is None))
             return (yield)
 
-    is_unmapped = tensor._span()[0].memory.view is None
+    is_unmapped = inner_of(tensor).span().block.memory.view is None
     with hal.plugin.wrap(Watcher()):
         lend_twice(borrower, tensor)
         assert len(between) == 3  # there and back, and then the move

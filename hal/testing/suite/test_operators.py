@@ -12,6 +12,7 @@ import pytest
 
 import hal
 from hal import Bounded, TensorSpec
+from hal._facade import inner_of
 from hal.testing.comparing import assert_same
 from hal.testing.kernels import Kernels
 from hal.testing.watching import hook_calls
@@ -259,7 +260,7 @@ def test_a_failed_build_leaves_nothing_behind(device, resource, method):
     broken = type("Broken", (Heavy,), {method: lambda *_: 1 / 0})
     with pytest.raises(ZeroDivisionError) as caught:
         resource.build_static(broken(), numbers(2), numbers(2))
-    device._context.drain()
+    inner_of(device).drain()
     assert caught.value.__traceback__ is not None
     assert (resource.report(), device.pool.in_use) == ({}, 0)
     assert resource.find_static(broken(), numbers(2), numbers(2)) is None

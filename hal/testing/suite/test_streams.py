@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import hal
+from hal._facade import inner_of
 from hal.testing.watching import function_calls
 
 PATIENCE = 60
@@ -204,9 +205,9 @@ def test_a_failure_says_where_it_was_raised_and_keeps_nothing_alive(device):
         assert caught.value.code == 2
 
     job()
-    device._context.drain()
+    inner_of(device).drain()
     gc.collect()
-    assert (device.pool.in_use, len(device._context._timelines)) == (0, 1)
+    assert (device.pool.in_use, len(inner_of(device).timelines)) == (0, 1)
 
 
 def test_a_callback_has_its_place_in_the_order_of_other_devices_too(device, backend, hold):

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import hal
+from hal._facade import inner_of
 from hal.testing.comparing import assert_same
 from hal.testing.exports import from_dlpack
 from hal.testing.watching import function_calls, hook_calls
@@ -235,7 +236,7 @@ def test_a_bundle_is_not_staged_and_may_be_dropped_at_once(device, hold):
         tensors = device.put(hal.attach(name), stream=stream)
     release()
     stream.synchronize(PATIENCE)
-    peak, is_mapped = device.pool.peak, tensors["large"]._span()[0].view is not None
+    peak, is_mapped = device.pool.peak, inner_of(tensors["large"]).span().block.view is not None
     assert_same(device.get(tensors), expected)
     assert len(accepted) == 1 or is_mapped
     assert peak < 25 * MIB or not any(accepted)  # a driver may decline
@@ -254,7 +255,7 @@ def test_a_bundle_is_registered_once_and_only_when_enough_of_it_is_wanted(device
             assert_same(device.get(device.put(arrays)), expected)
         first.write(arrays[7])
     assert_same(first.numpy(), expected[7])
-    assert len(calls) == (first._span()[0].view is None)
+    assert len(calls) == (inner_of(first).span().block.view is None)
     del arrays
     assert name not in [bundle.name for bundle in hal.bundles()]
 
@@ -272,7 +273,7 @@ def test_a_reused_slot_is_registered_once_and_may_change_at_once(device):
             result[...] = 0
             del result
     assert [set(tensor.numpy()[:: MIB // 2]) for tensor in tensors] == [{1}, {2}, {3}, {4}, {5}]
-    assert len(calls) == (tensors[0]._span()[0].view is None)
+    assert len(calls) == (inner_of(tensors[0]).span().block.view is None)
 
 
 def test_a_host_tensor_is_not_staged(device):
@@ -286,7 +287,7 @@ def test_a_put_that_does_not_fit_leaves_nothing(device):
     device.pool.limit = 3 * MIB
     with pytest.raises(hal.OutOfMemoryError) as caught:
         device.put([np.ones(5), *(np.ones(MIB, "u1") for _ in range(4))])
-    device._context.drain()
+    inner_of(device).drain()
     assert (caught.value.__traceback__ is not None, device.pool.in_use) == (True, 0)
 
 

@@ -19,6 +19,7 @@ from hal.plugin import (
     Limits,
     Program,
     Region,
+    concurrent,
     hookimpl,
 )
 from plughal_cuda import errors, exchange, memory
@@ -42,6 +43,8 @@ class Handle(NamedTuple):
 
     value: int
     destroy: Callable[[], None]
+    #: Another library's object, which would destroy the stream if it were dropped.
+    owner: object = None
 
 
 class CudaBackend(Backend):
@@ -83,6 +86,7 @@ class CudaBackend(Backend):
             self._builtins.popitem()[1].destroy()
 
     @hookimpl
+    @concurrent
     def hal_alloc(self, nbytes: int, kind: Kind, exportable: bool) -> Allocation:
         if kind != "host":
             return memory.on_gpu(self._gpu, nbytes)
@@ -93,6 +97,7 @@ class CudaBackend(Backend):
         memory.free()
 
     @hookimpl
+    @concurrent
     def hal_register(self, array: Bytes) -> Allocation | None:
         return memory.try_to_register(self._gpu, array)
 
@@ -105,6 +110,18 @@ class CudaBackend(Backend):
         if stream in (_LEGACY_STREAM, _PER_THREAD_STREAM):
             return self._events.record(_LEGACY_STREAM)
         return WholeGpu(self._gpu)  # a stream that has been destroyed must not be named
+
+    @hookimpl
+    def hal_native_memory(self, memory: Allocation, offset: int) -> int:
+        return memory.address + offset
+
+    @hookimpl
+    def hal_native_stream(self, stream: Handle) -> int:
+        return stream.value
+
+    @hookimpl
+    def hal_borrow_stream(self, native: Any) -> Handle:
+        return Handle(_stream_number(native, self._gpu.index), lambda: None, native)
 
     @hookimpl
     def hal_export(self, memory: Allocation) -> Export:
@@ -186,6 +203,7 @@ class CudaBackend(Backend):
         return event.wait(timeout)
 
     @hookimpl
+    @concurrent
     def hal_kernel(self, program: Program) -> Kernel:
         if not isinstance(program.code, str):
             raise TypeError(f"cuda must be source text, not {type(program.code).__name__}.")
@@ -238,3 +256,24 @@ class CudaBackend(Backend):
 
             self._builtins[name] = self._build(packaged("builtin.cu"), name, is_builtin=True)
         self._builtins[name].launch(stream.value, (min(threads, _MOST_THREADS), rows, 1), values)
+
+
+def _stream_number(native: Any, gpu: int) -> int:
+    """From CUDA's stream protocol, from torch's or CuPy's stream, or from the number itself."""
+    if (protocol := getattr(native, "__cuda_stream__", None)) is not None:
+        number = (protocol() if callable(protocol) else protocol)[1]
+    else:
+        number = getattr(native, "cuda_stream", getattr(native, "ptr", native))
+    if type(number) is not int or number < 0:
+        raise TypeError(
+            f"native must be a CUDA stream, such as torch's, or its address, not {native!r}."
+        )
+    if number == _PER_THREAD_STREAM:
+        raise ValueError(
+            "CUDA's per-thread stream cannot be used, since commands may be queued by any thread. "
+            "Pass another stream."
+        )
+    index = getattr(native, "device_index", getattr(native, "device_id", gpu))
+    if index not in (gpu, -1):  # CuPy's default stream is every GPU's
+        raise ValueError(f"{native!r} is a stream of GPU {index}, not of cuda:{gpu}.")
+    return number or _LEGACY_STREAM

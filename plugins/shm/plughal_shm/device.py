@@ -10,10 +10,20 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from hal.plugin import Binding, Bytes, DeviceInfo, Kind, Limits, Memory, Region, hookimpl
+from hal.plugin import (
+    Binding,
+    Bytes,
+    DeviceInfo,
+    Kind,
+    Limits,
+    Memory,
+    Region,
+    concurrent,
+    hookimpl,
+)
 from plughal_shm import system
 from plughal_shm.exchange import allocate_shared, copy_at_fork
-from plughal_shm.headroom import check_headroom
+from plughal_shm.headroom import check_headroom, untouched
 from plughal_shm.streams import Recording, Stream
 
 if TYPE_CHECKING:
@@ -47,6 +57,7 @@ class DeviceHooks:
         pass
 
     @hookimpl
+    @concurrent
     def hal_alloc(self, nbytes: int, kind: Kind, exportable: bool) -> Memory:
         check_headroom("An allocation", nbytes)
         if exportable:
@@ -57,12 +68,14 @@ class DeviceHooks:
         if nbytes < _HUGE_PAGE:
             # The heap is quicker, and a process may have only some 65,000 mappings.
             padded = np.empty(nbytes + _ALIGNMENT, np.uint8)
+            padded[:: mmap.PAGESIZE] = 0  # so that it counts against a limit from now on
             start = -padded.ctypes.data % _ALIGNMENT
             return system.HostMemory(padded[start : start + nbytes])
         with system.explained("allocate memory", nbytes):
             flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
             mapping = system.Mapping(-1, nbytes, system.READ_WRITE, flags)
         system.advise(mapping.address, nbytes, _MADV_HUGEPAGE)
+        untouched[mapping] = nbytes
         return system.HostMemory(mapping.array())
 
     @hookimpl
@@ -70,6 +83,7 @@ class DeviceHooks:
         memory.view = None
 
     @hookimpl
+    @concurrent
     def hal_register(self, array: Bytes) -> Memory:
         return system.HostMemory(array)
 
@@ -77,6 +91,10 @@ class DeviceHooks:
     def hal_borrow(self, address: int, nbytes: int) -> Memory:
         buffer = (ctypes.c_uint8 * nbytes).from_address(address)
         return system.HostMemory(np.ctypeslib.as_array(buffer))
+
+    @hookimpl
+    def hal_native_memory(self, memory: system.HostMemory, offset: int) -> int:
+        return (memory.address or 0) + offset
 
     @hookimpl
     def hal_copy(
@@ -125,6 +143,7 @@ class DeviceHooks:
         return True
 
     @hookimpl
+    @concurrent
     def hal_kernel(self, program: "Program") -> Any:
         return program.code
 

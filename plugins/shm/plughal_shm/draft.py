@@ -35,18 +35,23 @@ _held: OrderedDict[tuple[str, bytes], "Draft"] = OrderedDict()
 
 class Draft:
     def __init__(self, folder: Folder, file: bytes, replace: bool) -> None:
-        self._path, self._file, self._nbytes, self._replace = folder.path, file, 0, replace
+        self._path, self._file, self.nbytes, self._replace = folder.path, file, 0, replace
         #: The parts that are being filled in place, each with its offset.
         self._mappings = weakref.WeakKeyDictionary[system.Mapping, int]()
         self._subject = f"Bundle {bundle_name(file)!r}"
         self._pin: int | None = None
         self._descriptor: Descriptor = folder.create()
         _writing.add(self)
-        self._status = os.fstat(self._descriptor.fileno())
+        self.status = os.fstat(self._descriptor.fileno())
+
+    def disown(self) -> None:
+        """In a forked child, which does not inherit the pin."""
+        self._descriptor.close()
+        self._pin = None
 
     def extend(self, nbytes: int) -> None:
         """Check that there is room, collecting dead bundles if there is not."""
-        before, self._nbytes = self._nbytes, nbytes
+        before, self.nbytes = self.nbytes, nbytes
         try:
             try:
                 self._check_room(before)
@@ -55,17 +60,17 @@ class Draft:
                 self._check_room(before)
             os.ftruncate(self._descriptor.fileno(), nbytes)
         except BaseException:
-            self._nbytes = before
+            self.nbytes = before
             raise
 
     def _check_room(self, before: int) -> None:
-        if self._nbytes > (free := self._free_space() + before):
+        if self.nbytes > (free := self._free_space() + before):
             raise self._no_space(free)
         try:
             fcntl.fcntl(self._descriptor, system.F_GET_SEALS)
         except OSError:
             return  # not a file system in memory
-        check_headroom(self._subject, self._nbytes - before)
+        check_headroom(self._subject, self.nbytes - before)
 
     def map(self, offset: int, nbytes: int) -> Bytes:
         # Reserve now: touching an unbacked page later would be SIGBUS, not an exception.
@@ -87,7 +92,7 @@ class Draft:
 
     def _no_space(self, free: float) -> OutOfMemoryError:
         return OutOfMemoryError(
-            f"{self._subject} needs {format_size(self._nbytes)}, but "
+            f"{self._subject} needs {format_size(self.nbytes)}, but "
             f"{os.path.dirname(self._path)} has {format_size(int(free))} free. "
             "In Docker, raise --shm-size; or set HAL_SHM_DIR to a larger folder."
         )
@@ -159,10 +164,10 @@ def let_go(pin: int, path: str, file: bytes) -> None:
 def release_if_displaced(folder: Folder, file: bytes) -> int:
     """Let go of a bundle of ours that has lost its name, and return its size."""
     draft = _held.get((folder.path, file))
-    if draft is None or folder.leads_to(file, draft._status):
+    if draft is None or folder.leads_to(file, draft.status):
         return 0
     draft.release()
-    return draft._nbytes
+    return draft.nbytes
 
 
 def review_holds(folder: Folder) -> None:
@@ -202,8 +207,7 @@ def _release_all() -> None:
 
 def _disown_all() -> None:
     for draft in (*_writing, *_held.values()):
-        draft._descriptor.close()
-        draft._pin = None  # not inherited
+        draft.disown()
     _writing.clear()
     _held.clear()
     no_fork.release()

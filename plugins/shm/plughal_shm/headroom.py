@@ -1,11 +1,14 @@
 """How much more memory this process can take.
 
 Past a cgroup's limit, or the machine's, the kernel kills a process instead of failing its call. So
-requests are checked first.
+requests are checked first. The kernel counts a page only once it is touched, so the pages that this
+process has been given and has yet to touch are counted here.
 """
 
 import sys
+import weakref
 from collections.abc import Iterator
+from typing import Any
 
 from hal.errors import OutOfMemoryError
 
@@ -14,6 +17,8 @@ _CGROUPS = "/sys/fs/cgroup"
 #: Reading the limits takes longer than a small request, so it is done once in so many bytes.
 _WORTH_CHECKING = 8 << 20
 _unchecked = 0
+#: Each such `Mapping`, and how much of it was untouched when that was last counted.
+untouched = weakref.WeakKeyDictionary[Any, int]()
 _CGROUP_REMEDY = "Raise the limit (in Docker, --memory), or free some memory."
 
 
@@ -29,14 +34,31 @@ def check_headroom(subject: str, nbytes: int) -> None:
     _unchecked += nbytes
     if _unchecked < _WORTH_CHECKING:
         return
-    free, owner, remedy = min(_limits(nbytes + _WORTH_CHECKING), default=(sys.maxsize, "", ""))
+    promised = _untouched_bytes(is_exact=False)
+    wanted = nbytes + _WORTH_CHECKING + promised
+    free, owner, remedy = min(_limits(wanted), default=(sys.maxsize, "", ""))
+    if wanted > free:
+        promised = _untouched_bytes(is_exact=True)
+    free -= promised
     if nbytes > free:
+        besides = f", besides {format_size(promised)} of tensors not yet written" * bool(promised)
         raise OutOfMemoryError(
             f"{subject} needs {format_size(nbytes)}, "
-            f"but {owner} has {format_size(max(free, 0))} free. {remedy}"
+            f"but {owner} has {format_size(max(free, 0))} free{besides}. {remedy}"
         )
     if nbytes + _WORTH_CHECKING <= free:  # any nearer, and the next request is checked too
         _unchecked = 0
+
+
+def _untouched_bytes(is_exact: bool) -> int:
+    """Counting takes a system call for each mapping. The last counts are an upper bound."""
+    total = 0
+    for reference in untouched.keyrefs():  # a copy, since other threads add to it
+        if (mapping := reference()) is not None:
+            if is_exact and untouched[mapping]:
+                untouched[mapping] = mapping.count_untouched()
+            total += untouched[mapping]
+    return total
 
 
 def _limits(nbytes: int) -> Iterator[tuple[int, str, str]]:

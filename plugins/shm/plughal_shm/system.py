@@ -32,6 +32,7 @@ _libc.mmap.argtypes = [_size, _size, _int, _int, _int, ctypes.c_long]
 _libc.mremap.argtypes = [_size, _size, _size, _int, _size]
 _libc.munmap.argtypes = [_size, _size]
 _libc.madvise.argtypes = [_size, _size, _int]
+_libc.mincore.argtypes = [_size, _size, _size]
 _libc.mmap.restype = _libc.mremap.restype = ctypes.c_ssize_t
 
 
@@ -84,6 +85,12 @@ class Mapping:
 
     def array(self) -> Bytes:
         return np.asarray(self)
+
+    def count_untouched(self) -> int:
+        """How many of its bytes are on pages that take no memory yet. 0 if there is no telling."""
+        pages = np.ones(-(-self._nbytes // mmap.PAGESIZE), np.uint8)
+        _libc.mincore(self.address, self._nbytes, pages.ctypes.data)
+        return (pages.size - int(np.count_nonzero(pages & 1))) * mmap.PAGESIZE
 
     def make_private(self, descriptor: int, offset: int) -> None:
         """Map the same part of its file here again, copy-on-write."""

@@ -66,6 +66,10 @@ def text(chars: Any) -> str:
     return data.decode(errors="replace")
 
 
+def number_of(handle: Any) -> int:
+    return int(ffi.cast("uintptr_t", handle))
+
+
 def result_name(result: int) -> str:
     names = (
         name for name, value in vars(vk).items() if name.startswith("VK_ERROR_") and value == result

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hal.plugin import (
     Backend,
@@ -15,6 +15,7 @@ from hal.plugin import (
     Limits,
     Program,
     Region,
+    concurrent,
     hookimpl,
 )
 from plughal_vulkan.memory_types import candidates
@@ -27,6 +28,24 @@ if TYPE_CHECKING:
 
 #: Towards filling a batch, an invocation counts as copying this many bytes.
 _INVOCATION_BYTES = 16
+
+
+class NativeMemory(NamedTuple):
+    """`Tensor.native`."""
+
+    #: The VkBuffer, and where the tensor starts in it.
+    buffer: int
+    offset: int
+
+
+class NativeStream(NamedTuple):
+    """`Stream.native`: Vulkan's handles, as integers."""
+
+    instance: int
+    physical_device: int
+    device: int
+    queue: int
+    queue_family: int
 
 
 class VulkanBackend(Backend):
@@ -71,6 +90,7 @@ class VulkanBackend(Backend):
         self._device.close()
 
     @hookimpl
+    @concurrent
     def hal_alloc(self, nbytes: int, kind: Kind, exportable: bool) -> Allocation:
         from plughal_vulkan.memory import allocate
 
@@ -90,10 +110,26 @@ class VulkanBackend(Backend):
         memory.invalidate(offset, nbytes)
 
     @hookimpl
+    @concurrent
     def hal_register(self, array: Bytes) -> Allocation | None:
         from plughal_vulkan.exchange import register
 
         return register(self._device, array)
+
+    @hookimpl
+    def hal_native_memory(self, memory: Allocation, offset: int) -> NativeMemory:
+        from plughal_vulkan.api import number_of
+
+        return NativeMemory(number_of(memory.buffer), offset)
+
+    @hookimpl
+    def hal_native_stream(self, stream: Stream) -> NativeStream:
+        from plughal_vulkan.api import number_of
+
+        adapter = self._device.adapter
+        handles = adapter.instance, adapter.handle, self._device.handle, stream.queue
+        instance, physical_device, device, queue = map(number_of, handles)
+        return NativeStream(instance, physical_device, device, queue, adapter.families[0][0])
 
     @hookimpl
     def hal_export(self, memory: Allocation) -> Export:
@@ -149,6 +185,7 @@ class VulkanBackend(Backend):
         return event[0].reached(event[1], timeout)
 
     @hookimpl
+    @concurrent
     def hal_kernel(self, program: Program) -> Kernel:
         from plughal_vulkan.kernels import Kernel
 

@@ -25,8 +25,8 @@ _log = logging.getLogger("hal.vulkan")
 class Adapter:
     """A physical device that has Vulkan 1.2, and what it reports."""
 
-    def __init__(self, handle: Any) -> None:
-        self.handle = handle
+    def __init__(self, instance: Any, handle: Any) -> None:
+        self.instance, self.handle = instance, handle
         extensions = listed(
             lib.vkEnumerateDeviceExtensionProperties, "VkExtensionProperties", handle, NULL
         )
@@ -85,7 +85,7 @@ def _adapters(validated: bool, pid: int) -> list[Adapter]:
     for handle in handles:
         properties = ffi.new("VkPhysicalDeviceProperties *")
         lib.vkGetPhysicalDeviceProperties(handle, properties)
-        if properties.apiVersion >= _VERSION and (adapter := Adapter(handle)).families:
+        if properties.apiVersion >= _VERSION and (adapter := Adapter(instance, handle)).families:
             found.append(adapter)
         else:
             too_old.append(text(properties.deviceName))

@@ -47,7 +47,7 @@ class Kernel:
         self.push_bytes = interface.scalars.size
         numbers = tuple(buffer.binding for buffer in interface.buffers)
         if numbers not in layouts:
-            layouts[numbers] = SetLayout(device, numbers)
+            layouts.setdefault(numbers, SetLayout(device, numbers))  # unless another thread has
         self.set_layout = layouts[numbers]
         self.layout = self.pipeline = module = NULL
         try:

@@ -23,8 +23,8 @@ _ALL_COMMANDS = vk.VK_PIPELINE_STAGE_ALL_COMMANDS_BIT
 class Stream:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._queue = next(device.queues)
-        self._semaphore, value = device.take_semaphore()
+        self.queue = next(device.queues)
+        self.semaphore, value = device.take_semaphore()
         self._submitted = self._finished = value
         self._batch: Batch | None = None
         self._weight = 0
@@ -84,7 +84,7 @@ class Stream:
         info.commandBufferCount = count
         self._signal[0] = self._submitted = value = self._submitted + 1
         self._batch, self._awaited = None, {}
-        result = lib.vkQueueSubmit(self._queue, 1, info, NULL)
+        result = lib.vkQueueSubmit(self.queue, 1, info, NULL)
         if batch is not None:
             self._running.append((value, batch))
         if result:
@@ -114,7 +114,7 @@ class Stream:
     def destroy(self) -> None:
         for batch in self._batches:
             batch.destroy()
-        self._device.spare_semaphores.append((self._semaphore, self._submitted))
+        self._device.spare_semaphores.append((self.semaphore, self._submitted))
 
     def _submit_info(self, awaited: "dict[Stream, int]") -> Any:
         values = struct(
@@ -128,16 +128,16 @@ class Stream:
             "VkSubmitInfo",
             pNext=values,
             waitSemaphoreCount=len(awaited),
-            pWaitSemaphores=ffi.new("VkSemaphore[]", [other._semaphore[0] for other in awaited]),
+            pWaitSemaphores=ffi.new("VkSemaphore[]", [other.semaphore[0] for other in awaited]),
             pWaitDstStageMask=ffi.new("VkPipelineStageFlags[]", [_ALL_COMMANDS] * len(awaited)),
             pCommandBuffers=self._buffers,
             signalSemaphoreCount=1,
-            pSignalSemaphores=self._semaphore,
+            pSignalSemaphores=self.semaphore,
         )
 
     def _wait_info(self) -> tuple[Any, Any]:
         value = ffi.new("uint64_t *")
-        fields = {"semaphoreCount": 1, "pSemaphores": self._semaphore, "pValues": value}
+        fields = {"semaphoreCount": 1, "pSemaphores": self.semaphore, "pValues": value}
         return struct("VkSemaphoreWaitInfo", **fields), value
 
 

@@ -4,7 +4,7 @@ import contextlib
 
 import numpy as np
 
-from hal.device import dlpack
+from hal.interop import dlpack
 from support.cuda_sim.machine import Stream, Work
 
 _LEGACY = 1

@@ -1,1 +1,0 @@
-"""The transfer manager: whole trees, to and from a device."""

@@ -1,0 +1,1 @@
+"""What is behind a device: its queues, their hazards, its memory and its lifetime."""

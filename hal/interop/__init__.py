@@ -1,0 +1,1 @@
+"""Sharing memory with other libraries, by DLPack and the CUDA array interface."""

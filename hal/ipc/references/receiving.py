@@ -1,0 +1,143 @@
+"""Tensors from another process: borrowed until the reply, or copied out of an arena."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hal._facade import inner_of
+from hal.device.device import Device
+from hal.device.selection import device_for
+from hal.device.tensor import Tensor
+from hal.engine.arranged import is_plain, view_for
+from hal.engine.backlog import Entry
+from hal.engine.blocks import Block, Span
+from hal.engine.exportable import copy_now, wait_for_users
+from hal.engine.memory import Engine
+from hal.engine.queue import Queue, issue
+from hal.engine.spec import Bounded, TensorSpec
+from hal.engine.storage import Storage, View
+from hal.errors import CorruptDataError
+from hal.plugin import Export, Kind
+from hal.tree.arrays import Shape
+
+
+class Imported:
+    """Another process's allocation, which is opened on whichever device comes to need it."""
+
+    def __init__(self, export: Export) -> None:
+        self._export = export
+        self._opened: tuple[Engine, Block] | None = None
+
+    def block_on(self, engine: Engine) -> Block:
+        if self._opened is None or self._opened[0] is not engine or engine.refusal is not None:
+            self._opened = None
+            with engine.lock:
+                engine.check_open()
+                if "hal_import" not in engine.hooks.present:
+                    raise TypeError(f"{engine.info.id} cannot take another process's tensors.")
+                self._opened = (
+                    engine,
+                    engine.adopt(engine.hooks.hal_import(self._export), self._export),
+                )
+        return self._opened[1]
+
+
+class Arrival:
+    """Where a tensor lies in another process's memory. A bound comes as its complement."""
+
+    def __init__(
+        self, name: str, offset: int, dtype: np.dtype[Any], shape: Shape, kind: Kind, order: Any
+    ) -> None:
+        self._name, self._offset = name, offset
+        sizes = [size if size >= 0 else Bounded(~size) for size in shape]
+        self._spec = spec = TensorSpec(sizes, dtype, kind, order or "C")
+        self._is_plain = is_plain(spec)
+
+    def tensor(self, device: Device | None, source: Imported | None) -> Tensor:
+        """`device` is the one that is preferred, of those with its id."""
+        if device is None or inner_of(device).refusal is not None:
+            device = device_for(self._name)
+        offset, spec = self._offset, self._spec
+        block = None if source is None else source.block_on(inner_of(device))
+        storage = Storage(inner_of(device), spec.kind, block)
+        if self._is_plain:
+            view = View(storage, offset, spec.dtype, spec.shape)  # type: ignore[arg-type]
+        else:
+            view = view_for(storage, offset, spec)
+        if offset < 0 or offset + view.nbytes > (0 if block is None else block.nbytes):
+            raise CorruptDataError("A tensor that arrived lies outside its memory.")
+        return Tensor(device, view)
+
+
+def follow_event(device: Device, token: bytes, tensors: list[Tensor]) -> None:
+    """Order every use of the borrowed tensors after their lender's event."""
+    engine = inner_of(device)
+    spans = _spans_of(tensors)
+    with engine.lock:
+        engine.check_open()
+        if "hal_import_event" not in engine.hooks.present:
+            raise TypeError(
+                f"A worker must open {engine.info.id} without isolated= to borrow on it."
+            )
+        event = engine.hooks.hal_import_event(token)
+        issue(engine.exchange_timeline(), [], spans, "hal_wait", (event,))
+
+
+def borrow(tensors: list[Tensor]) -> Callable[[], None]:
+    """Return what gives them back, which must be called even if they have been freed."""
+    groups: dict[Engine, list[Span]] = {}
+    for view in map(inner_of, tensors):
+        if span := view.span():
+            groups.setdefault(view.storage.engine, []).append(span)
+    return functools.partial(_give_back, tensors, groups)
+
+
+def _give_back(tensors: list[Tensor], groups: dict[Engine, list[Span]]) -> None:
+    """Wait until this process is done with them. Raises the failure of a writer."""
+    for tensor in tensors:
+        tensor.free()
+    while groups:
+        engine, spans = groups.popitem()
+        if engine.closed:
+            continue
+        try:
+            if engine.shares.live:
+                Queue(engine, engine.default_timeline()).wait_for_others((), spans)
+            if engine.backlog.lanes:
+                engine.backlog.with_turn(None, Entry(lambda: None, (), spans))
+            wait_for_users(engine, spans, True, may_skip=False)
+        except Exception:
+            # The next loan starts afresh, so a failure must not stay with these bytes.
+            for span in spans:
+                _wait_and_forget(engine, span)
+            raise
+
+
+def _wait_and_forget(engine: Engine, span: Span) -> None:
+    with engine.lock:
+        users = span.conflicts(True)
+    engine.wait_for_all(users)
+    with engine.lock:
+        span.block.note(span.start, span.stop, {}, True)
+
+
+def copies_of(tensors: list[Tensor]) -> list[Tensor]:
+    """Copy tensors into their devices' own memory, and wait, so that their sender may go on."""
+    copies = []
+    for tensor in tensors:
+        engine, spec, nbytes = inner_of(tensor.device), tensor.spec, tensor.nbytes
+        block = engine.allocate(nbytes, spec.kind) if nbytes else None
+        copies.append(Tensor(tensor.device, view_for(Storage(engine, spec.kind, block), 0, spec)))
+        if block is not None and (source := inner_of(tensor).span()):
+            with engine.lock:
+                engine.check_open()
+                copy_now(engine, source, block.whole())
+    for copy in copies:
+        wait_for_users(inner_of(copy.device), _spans_of([copy]), False, may_skip=False)
+    return copies
+
+
+def _spans_of(tensors: list[Tensor]) -> list[Span]:
+    return [span for tensor in tensors if (span := inner_of(tensor).span())]

@@ -1,0 +1,1 @@
+"""Kernels: compiling them, reading what they take, and checking their launches."""

@@ -1,0 +1,1 @@
+"""The work of the transfer manager: moving trees to and from a device."""
