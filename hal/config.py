@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from hal._checks import did_you_mean
 from hal.errors import ConfigError
 
-_KEYS = ("backend", "isolated")
+_KEYS = ("backend", "host_backend", "isolated")
 SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
@@ -28,13 +28,23 @@ def backend_choice(argument: str | None) -> Choice | None:
         if not isinstance(argument, str):
             raise TypeError(f"backend must be a name such as 'name' or 'name:0', not {argument!r}.")
         return _parse(argument, "the argument to hal.open()", ValueError)
-    if text := os.environ.get("HAL_BACKEND", "").strip():
-        return _parse(text, "HAL_BACKEND", ConfigError)
-    settings, origin = _nearest_settings()
-    text = settings.get("backend", "")
-    if not isinstance(text, str):
-        raise ConfigError(f"backend in {origin} must be a name in quotes, not {text!r}.")
+    text, origin = _name_setting("backend", "HAL_BACKEND")
     return _parse(text, origin, ConfigError) if text.strip() else None
+
+
+def host_choice() -> Choice | None:
+    """Return the backend that is to supply channels and the store, or None for the default."""
+    # A program that only spawns or publishes is not stopped by a mistake in the other settings.
+    text, origin = _name_setting("host_backend", "HAL_HOST_BACKEND", only_about=rb"host[-_. ]?b")
+    if not text.strip():
+        return None
+    match = _CHOICE.fullmatch(text.strip().lower())
+    if match is None or match[2] is not None:
+        raise ConfigError(
+            f"{text!r}, set by {origin}, does not name a host backend. "
+            "Write a backend's name alone, with no device index."
+        )
+    return Choice(match[1], None, origin)
 
 
 def isolation_choice(argument: bool | None) -> bool:
@@ -61,6 +71,17 @@ def switch(variable: str) -> bool | None:
     return SWITCHES[text.lower()]
 
 
+def _name_setting(key: str, variable: str, only_about: bytes = b"") -> tuple[str, str]:
+    """Return a setting's text, which is empty if it is not set, and where it was set."""
+    if text := os.environ.get(variable, "").strip():
+        return text, variable
+    settings, origin = _nearest_settings(only_about)
+    text = settings.get(key, "")
+    if not isinstance(text, str):
+        raise ConfigError(f"{key} in {origin} must be a name in quotes, not {text!r}.")
+    return text, origin
+
+
 def _parse(text: str, origin: str, error: type[Exception]) -> Choice:
     match = _CHOICE.fullmatch(text.strip().lower())
     if match is None:
@@ -72,7 +93,7 @@ def _parse(text: str, origin: str, error: type[Exception]) -> Choice:
 
 
 def _nearest_settings(only_about: bytes = b"") -> tuple[dict[str, Any], str]:
-    """A broken file is passed over if it does not have `only_about` in it."""
+    """A broken file is passed over if the pattern `only_about` is nowhere in it."""
     try:
         start = Path.cwd()
     except FileNotFoundError:
@@ -87,7 +108,7 @@ def _nearest_settings(only_about: bytes = b"") -> tuple[dict[str, Any], str]:
                 return _checked(table, f"[tool.hal] of {path}")
         except ConfigError:
             text = path.read_bytes() if os.access(path, os.R_OK) else b""
-            if only_about in text.replace(b"\0", b"").lower():
+            if re.search(only_about, text.replace(b"\0", b"").lower()):
                 raise
             break
     return {}, ""

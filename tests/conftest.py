@@ -65,6 +65,7 @@ def shm_folder(monkeypatch):
     parent = tempfile.mkdtemp(prefix="plughal-test-", dir="/dev/shm")
     monkeypatch.setenv("HAL_SHM_DIR", parent)
     monkeypatch.delenv("HAL_BACKEND", raising=False)
+    monkeypatch.delenv("HAL_HOST_BACKEND", raising=False)
     monkeypatch.delenv("HAL_ISOLATED", raising=False)
     yield Path(parent, f"plughal-{os.geteuid()}")
     monkeypatch.undo()

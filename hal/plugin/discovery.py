@@ -3,9 +3,10 @@
 import functools
 import importlib
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from hal._checks import did_you_mean
+from hal.config import host_choice
 from hal.errors import BackendUnavailableError, ConfigError
 from hal.plugin.dispatch import Hooks
 from hal.plugin.handles import Backend
@@ -16,6 +17,17 @@ if TYPE_CHECKING:
 
 _GROUP = "plughal.backends"
 _host_reference: str | None = None
+_host: "Host | None" = None
+
+
+class Host(NamedTuple):
+    """The backend that was named to supply channels and the store. All is empty if none was."""
+
+    name: str = ""
+    #: Its "module:Class".
+    reference: str = ""
+    #: Where it was set, to follow the word "by" in a message.
+    origin: str = ""
 
 
 class UnknownBackendError(BackendUnavailableError, ConfigError):
@@ -28,14 +40,18 @@ def installed() -> dict[str, str]:
 
 
 def find_backend(name: str, origin: str) -> type[Backend]:
+    return load_backend(_reference_of(name, f"Backend {name!r}, set by {origin},"))
+
+
+def _reference_of(name: str, subject: str) -> str:
     references = installed()
     if name not in references:
         hint = did_you_mean(name, references) or "Install its package, or pick another."
         raise UnknownBackendError(
-            f"Backend {name!r}, set by {origin}, is not installed "
+            f"{subject} is not installed "
             f"(installed: {', '.join(sorted(references)) or 'none'}). {hint}"
         )
-    return load_backend(references[name])
+    return references[name]
 
 
 def load_backend(reference: str) -> type[Backend]:
@@ -75,27 +91,79 @@ def new_hooks(backend: type[Backend]) -> Hooks:
 
 
 def hooks_of(backend: Backend) -> Hooks:
-    return Hooks(backend, lambda: load_backend(host_reference())())
+    return Hooks(backend, _new_default_host)
 
 
 @functools.cache
 def host_hooks() -> Hooks:
     """The hooks that serve this process's bundles and workers."""
-    return new_hooks(load_backend(host_reference()))
+    global _host
+    host = configured_host() if _host is None else _host
+    hooks = hooks_as_host(host)
+    _host = host  # only now, so that a wrong setting can be corrected
+    return hooks
+
+
+def host_in_use() -> Host:
+    """The choice that `host_hooks` follows, which is made once for each process."""
+    host_hooks()
+    assert _host is not None
+    return _host
+
+
+def configured_host() -> Host:
+    """Read the settings as they are now."""
+    if (choice := host_choice()) is None:
+        return Host()
+    name, origin = choice.backend, choice.origin
+    return Host(name, _reference_of(name, f"Host backend {name!r}, set by {origin},"), origin)
+
+
+def hooks_as_host(host: Host) -> Hooks:
+    """Return a backend's channels and store, with the default host backend's hooks for the rest."""
+    if host.reference in ("", host_reference()):
+        return default_host_hooks()
+    asked = f"Host backend {host.name!r}, set by {host.origin},"
+    try:
+        backend = load_backend(host.reference)
+        hooks = Hooks(backend(), _new_default_host, only_roles=not backend.is_host)
+    except Exception as error:
+        raise BackendUnavailableError(f"{asked} cannot run: {error}") from error
+    if not hooks.roles:
+        raise ConfigError(
+            f"{asked} has neither channels nor a store. Name a backend that has one of them. "
+            "A device is chosen by HAL_BACKEND, or by `backend` in hal.toml."
+        )
+    return hooks
+
+
+@functools.cache
+def default_host_hooks() -> Hooks:
+    return hooks_of(_new_default_host())
+
+
+def _new_default_host() -> Backend:
+    return load_backend(host_reference())()
 
 
 def host_reference() -> str:
-    """The "module:Class" of the host backend."""
+    """The "module:Class" of the default host backend, which has all that another leaves out."""
     global _host_reference
     if _host_reference is None:
         _host_reference = _find_host()
     return _host_reference
 
 
-def adopt_host(reference: str) -> None:
+def describe_host() -> str:
+    """What a worker gives to `adopt_host`."""
+    return "\n".join([host_reference(), *host_in_use()])
+
+
+def adopt_host(description: str) -> None:
     """Use the same host backend as the parent process, which also saves the search."""
-    global _host_reference
-    _host_reference = reference
+    global _host_reference, _host
+    _host_reference, *fields = description.split("\n", len(Host()))
+    _host = Host(*fields)
 
 
 def _find_host() -> str:

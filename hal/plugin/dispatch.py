@@ -11,10 +11,11 @@ import pluggy
 
 from hal.errors import BackendUnavailableError
 from hal.plugin.handles import Backend
-from hal.plugin.specs import HOOK_SETS, OPTIONAL_HOOKS, HookSpecs
+from hal.plugin.specs import HOOK_SETS, HOST_ROLES, OPTIONAL_HOOKS, HookSpecs
 
 _NAMES = tuple(name for name in dir(HookSpecs) if name.startswith("hal_"))
 _OPTIONAL = frozenset(f"hal_{name}" for name in OPTIONAL_HOOKS)
+_ROLES = {role: [f"hal_{name}" for name in names] for role, names in HOST_ROLES.items()}
 _lock = threading.RLock()
 #: Each makes a wrapper for one backend instance.
 _makers: "list[Callable[[Hooks], object]]" = []
@@ -34,7 +35,10 @@ class Hooks(HookSpecs):
     #: The device that these are open on, for a trace to name.
     device_id = "host"
 
-    def __init__(self, backend: Backend, host: Callable[[], Backend]) -> None:
+    def __init__(
+        self, backend: Backend, host: Callable[[], Backend], only_roles: bool = False
+    ) -> None:
+        """With `only_roles`, all but `backend`'s channels and store comes from `host`."""
         self._manager = _new_manager()
         try:
             self._manager.register(backend)
@@ -43,6 +47,14 @@ class Hooks(HookSpecs):
             raise _faulty(backend, str(error)) from error
         missing = [name for name in _NAMES if not self._caller(name).get_hookimpls()]
         _check_complete(backend, missing)
+        #: Which of "channels" and "store" the backend itself has.
+        self.roles = tuple(role for role, names in _ROLES.items() if names[0] not in missing)
+        #: False if it has nothing else to offer, so that it needs no device.
+        self.needs_device = "hal_alloc" not in missing or not self.roles
+        if only_roles:
+            missing = self._keep_only(backend, [n for role in self.roles for n in _ROLES[role]])
+        if "channels" in self.roles:  # the host's could not measure this backend's channels
+            missing = [name for name in missing if name != "hal_capacity"]
         #: The backend whose memory and streams these are.
         self.owner = backend
         if gaps := [name for name in missing if "hal_alloc" in missing or name not in _OPTIONAL]:
@@ -62,6 +74,16 @@ class Hooks(HookSpecs):
     def _caller(self, name: str) -> pluggy.HookCaller:
         caller: pluggy.HookCaller = getattr(self._manager.hook, name)
         return caller
+
+    def _keep_only(self, backend: Backend, names: list[str]) -> list[str]:
+        """Drop the backend's other hooks, and return their names."""
+        part = _Part()
+        for name in names:
+            for each in self._caller(name).get_hookimpls():
+                setattr(part, name, each.function)
+        self._manager.unregister(backend)
+        self._manager.register(part)
+        return [name for name in _NAMES if name not in names]
 
     def rewrap(self) -> None:
         """Take on the wrappers that this process now has, and no others."""

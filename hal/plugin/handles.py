@@ -26,7 +26,7 @@ class Backend:
     api_version: ClassVar[int]
     #: When the user names no backend, the highest one that has a real device wins.
     priority: ClassVar[int] = 0
-    #: The host backend serves bundles, workers, and each hook that another backend leaves out.
+    #: It has all that bundles and workers need: memory that it exports, channels and a store.
     is_host: ClassVar[bool] = False
     #: The arguments of `Device.kernel` that it can run, best first. "spirv" implies "glsl".
     kernel_forms: ClassVar[tuple[str, ...]] = ()

@@ -9,7 +9,7 @@ import sys
 
 from hal.errors import HalError, WorkerDiedError
 from hal.ipc.references.carrier import ReferenceLink
-from hal.plugin.discovery import host_hooks, host_reference
+from hal.plugin.discovery import describe_host, host_hooks
 
 _log = logging.getLogger("hal")
 
@@ -51,7 +51,7 @@ class Process:
         self._listener, address = self._hooks.hal_listen(None)
         self._lingered = False
         flags: list[str] = getattr(subprocess, "_args_from_interpreter_flags", list)()
-        arguments = [host_reference(), address, str(os.getpid()), *surroundings.path]
+        arguments = [describe_host(), address, str(os.getpid()), *surroundings.path]
         try:
             self._popen = subprocess.Popen(
                 # -P: no file in the working directory may stand in for a module that we import.

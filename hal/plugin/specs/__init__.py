@@ -6,6 +6,8 @@ API_VERSION = 1
 
 HOOK_SETS = (*device.SETS, *channel.SETS, *store.SETS)
 OPTIONAL_HOOKS = (*device.OPTIONAL, *channel.OPTIONAL)
+#: What a backend may supply in place of the default host backend, and the hooks that go with each.
+HOST_ROLES = {"channels": (*channel.SETS[0], *channel.OPTIONAL), "store": store.SETS[0]}
 
 
 class HookSpecs(device.DeviceSpecs, channel.ChannelSpecs, store.StoreSpecs):

@@ -48,7 +48,10 @@ class ChannelSpecs:
 
     @hookspec
     def hal_connect(self, address: str) -> Any:
-        """Return a channel to the listener at `address`. Raises NotFoundError if there is none."""
+        """Return a channel to the listener at `address`. Raises NotFoundError if there is none.
+
+        It does not wait to be accepted.
+        """
 
     @hookspec
     def hal_send(self, channel: Any, data: bytes, descriptors: Sequence[Descriptor]) -> None:
@@ -78,4 +81,7 @@ class ChannelSpecs:
 
     @hookspec
     def hal_hang_up(self, endpoint: Any) -> None:
-        """Close a channel, or a listener but not its channels. A forked child has none open."""
+        """Close a channel, or a listener but not its channels. May be called twice.
+
+        A forked child has none open.
+        """

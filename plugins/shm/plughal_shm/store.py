@@ -92,7 +92,11 @@ class StoreHooks:
 
     @hookimpl
     def hal_follow(self, export: Export) -> Bytes:
-        if export.token != _TOKEN or export.descriptor is None:
+        if export.token != _TOKEN:
+            raise CorruptDataError(
+                "A bundle arrived from another store. Give both processes the same host backend."
+            )
+        if export.descriptor is None:
             raise CorruptDataError(
                 "A bundle arrived without its descriptor. "
                 "If this process has run out of them, raise `ulimit -n`."
