@@ -115,7 +115,7 @@ def _usable_backends(
             continue
         if infos:
             yield hooks, infos
-        else:
+        elif hooks.needs_device:
             leave_out(name, "it finds no device. Check its driver.", logging.INFO)
 
 
