@@ -12,8 +12,8 @@ from hal._checks import did_you_mean
 from hal.cli.output import format_age, format_size, json_option, print_json, print_table, say
 from hal.contrib.files.leaves import Leaf, leaves_of
 from hal.errors import NotFoundError
+from hal.ipc.wire.signposts import list_names
 from hal.plugin import BundleInfo
-from hal.plugin.discovery import host_hooks
 from hal.shared import bundles
 
 _ANSWERS = {True: "yes", False: "no", None: "unknown"}
@@ -91,7 +91,7 @@ def gc(as_json: bool) -> None:
 
 
 def _listed() -> list[BundleInfo]:
-    return sorted(host_hooks().hal_list(None), key=lambda info: (info.kind, info.name))
+    return sorted(list_names(), key=lambda info: (info.kind, info.name))
 
 
 def _find(name: str, infos: list[BundleInfo]) -> BundleInfo:

@@ -11,6 +11,7 @@ from hal.ipc.client.supervisor import Supervisor
 from hal.ipc.references.carrier import ReferenceLink
 from hal.ipc.wire.link import failed
 from hal.ipc.wire.signals import FULL, OUT_OF_DESCRIPTORS, PING, STOPPED
+from hal.ipc.wire.signposts import refuse_other_host
 from hal.plugin.discovery import host_hooks
 from hal.tree.messages import pack
 
@@ -101,6 +102,8 @@ def _find(name: str, patience: float) -> tuple[object, int]:
         if (found := hooks.hal_locate(name)) is not None:
             with contextlib.suppress(NotFoundError):
                 return hooks.hal_connect(found[0]), found[1]
+        else:
+            refuse_other_host(name)
         return None
 
     if (connected := poll(attempt, patience)) is not None:

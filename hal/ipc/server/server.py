@@ -30,6 +30,7 @@ from hal.ipc.wire.signals import (
     STOPPED,
     WELCOME,
 )
+from hal.ipc.wire.signposts import Signpost
 from hal.plugin.discovery import host_hooks
 
 _log = logging.getLogger("hal")
@@ -80,6 +81,7 @@ class Server:
         self._own_threads: list[threading.Thread] = []
         self._reserve = Reserve()
         self._listener, self._address = hooks.hal_listen(name)
+        self._signpost = Signpost(name)
 
     @property
     def name(self) -> str:
@@ -127,7 +129,7 @@ class Server:
         """Stop, and wait until it has."""
         self.stop()
         if self._claim.is_won_by(self):
-            self._hooks.hal_hang_up(self._listener)
+            self._stop_listening()
             self._finished.set()
         elif os.getpid() == self._pid and threading.current_thread() not in self._own_threads:
             while not self._finished.wait(_WAKE_SECONDS):
@@ -162,8 +164,12 @@ class Server:
         if self._exit is not None:
             raise self._exit
 
-    def _shut(self) -> None:
+    def _stop_listening(self) -> None:
+        self._signpost.take_down()
         self._hooks.hal_hang_up(self._listener)
+
+    def _shut(self) -> None:
+        self._stop_listening()
         for _ in self._own_threads[1:]:
             self._queue.put(None)
         for channel in list(self._visits):
@@ -268,7 +274,7 @@ class Server:
     def _drain(self) -> None:
         while self._admit():
             pass
-        self._hooks.hal_hang_up(self._listener)
+        self._stop_listening()
         for _ in range(self._window + SPARE_SIGNALS):
             if not any([self._serve(channel) for channel in list(self._visits)]):  # noqa: C419
                 break
