@@ -9,6 +9,7 @@ import pytest
 
 from hal._facade import inner_of
 from hal.testing import model, suite
+from support.hosts import host_backend  # noqa: F401 (for the tests of channels and the store)
 from support.processes import run_python
 
 for _found in pkgutil.iter_modules(suite.__path__):

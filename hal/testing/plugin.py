@@ -16,6 +16,7 @@ from hal.testing.borrower import Borrower
 from hal.testing.kernels import FORMS, Kernels
 
 pytest.register_assert_rewrite("hal.testing.comparing", "hal.testing.model")
+pytest_plugins = ["hal.testing.hosting"]
 
 
 def _lacks_kernels(device: Device) -> str | None:
