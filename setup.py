@@ -14,7 +14,7 @@ from setuptools.command.build_ext import build_ext
 SHM = Path("plugins/shm/plughal_shm")
 NATIVE = Path("hal/_native")
 #: Ordinary modules that are compiled too, with the types in their .pxd files.
-TYPED = sorted(path.with_suffix(".py") for path in Path("hal/ipc").rglob("*.pxd"))
+TYPED = sorted(p.with_suffix(".py") for p in Path("hal").rglob("*.pxd") if p.parent != NATIVE)
 DIRECTIVES = {
     "language_level": 3,
     "annotation_typing": False,

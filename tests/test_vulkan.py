@@ -5,7 +5,6 @@ import pytest
 
 import hal
 from hal._facade import inner_of
-from hal.engine.timeline import Timeline
 from hal.kernels.tools import compile_glsl
 from hal.testing.comparing import assert_same
 from hal.testing.watching import hook_calls
@@ -27,7 +26,7 @@ def glsl(declarations, body="", size="local_size_x = 1"):
 @pytest.mark.parametrize("command", ["copy", "launch"])
 def test_the_validation_layer_catches_a_missing_barrier(device, kernels, monkeypatch, command):
     stream, first, second = device.stream(), device.empty(64, "u4"), device.empty(64, "u4")
-    monkeypatch.setattr(Timeline, "barrier", lambda self: None)
+    monkeypatch.setattr(inner_of(device).hooks, "hal_barrier", lambda stream: None)
     with validation_messages() as messages:
         if command == "copy":
             first.fill(1, stream=stream)

@@ -5,7 +5,7 @@ them sums up its leaves. So asking about a range, or noting a use of it, visits 
 that is logarithmic in the number of runs. A node never changes: a note makes a new root.
 """
 
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 #: For each of some `Progress`es, the last of its commands that matters. Never changed once made.
 Marks: TypeAlias = dict[Any, int]
@@ -57,8 +57,10 @@ class History:
         for run in _leaves(self._root, 0, self.nbytes, []):
             start = run.start
             writers, users = _union(run.writers, _NONE, True), _union(run.users, _NONE, False)
-            if runs and runs[-1].writers == writers and runs[-1].users == users:
-                start = runs.pop().start
+            last = runs[-1] if runs else None
+            if last is not None and last.writers == writers and last.users == users:
+                start = last.start
+                runs.pop()
             runs.append(_leaf(start, run.stop, writers, users))
         self._root, self._credit = _built(runs, 0, len(runs)), len(runs) + _MIN_CREDIT
 
@@ -66,17 +68,18 @@ class History:
 class _Node:
     __slots__ = ("height", "left", "readers", "right", "start", "stop", "users", "writers")
 
-    start: int
-    stop: int
-    #: 0 for a leaf, which has no `left`, `right` or `readers`.
-    height: int
-    left: "_Node"
-    right: "_Node"
-    #: The last writers of its bytes, and all of their users from then on.
-    writers: Marks
-    users: Marks
-    #: Those that have read all of its bytes, and that the nodes below it do not know of yet.
-    readers: Marks
+    if TYPE_CHECKING:
+        start: int
+        stop: int
+        #: 0 for a leaf, which has no `left`, `right` or `readers`.
+        height: int
+        left: "_Node"
+        right: "_Node"
+        #: The last writers of its bytes, and all of their users from then on.
+        writers: Marks
+        users: Marks
+        #: Those that have read all of its bytes, and that the nodes below it do not know of yet.
+        readers: Marks
 
 
 def _leaf(start: int, stop: int, writers: Marks, users: Marks) -> _Node:

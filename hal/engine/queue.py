@@ -1,6 +1,7 @@
 """Queueing a command after all that it conflicts with."""
 
 import contextlib
+import functools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -156,10 +157,6 @@ class Queue:
         engine, action = self.engine, entry.action
         assert action is not None
 
-        def later() -> None:
-            with engine.lock:
-                action()
-
         def attempt() -> Lane | None:
             engine.check_open()
             if (lane := engine.backlog.blocker(self.timeline, entry)) is None:
@@ -167,7 +164,7 @@ class Queue:
             elif position.is_callback:  # whose commands take its place in the order
                 return lane
             else:
-                self.hold(entry, later)
+                self.hold(entry, functools.partial(_under_lock, engine, action))
             return None
 
         engine.backlog.wait(attempt)
@@ -268,6 +265,11 @@ def copy_arguments(source: Span, target: Span) -> tuple[Any, ...]:
     """What `hal_copy` takes after the stream."""
     regions = ((source.offset, target.offset, source.nbytes),)
     return source.block.memory, target.block.memory, regions
+
+
+def _under_lock(engine: Engine, action: Callable[[], object]) -> None:
+    with engine.lock:
+        action()
 
 
 def deadline_after(timeout: float) -> float:

@@ -6,46 +6,30 @@ from typing import Any
 
 from hal.engine.lifetime import Handle
 from hal.engine.memory import Engine
+from hal.kernels.launching import Launchable
 from hal.plugin import Backend, Interface, Program, Reflected
 
-#: SPIR-V's capability PhysicalStorageBufferAddresses.
-_ADDRESSES = 5347
 #: By the ids of its backend and its handle.
 _living: "weakref.WeakValueDictionary[tuple[int, int], Compiled]" = weakref.WeakValueDictionary()
 
 
-class Compiled:
+class Compiled(Launchable):
     """A backend's kernel. Commands hold it, so it outlives `Kernel.free` for as long as they do."""
 
     _handle: Handle | None = None
 
     def __init__(self, engine: Engine, forms: dict[str, Any], entry: str | None) -> None:
         program, interface = _choose(engine, forms, entry)
-        self.engine = engine
         self.form = program.form
+        self.engine = engine
         self._handle = engine.call_slow_hook("hal_kernel", (program,), engine.own)
-        self.value = self._handle.value
-        own = self.value.interface if isinstance(self.value, Reflected) else program.interface
-        #: What launches are checked against. It may come from a form that the backend left.
-        self.interface = interface = own or interface
-        buffers = interface.buffers if interface else ()
-        #: The buffers in the order of a launch's arguments: those that are read, then the rest.
-        self.buffers = sorted(buffers, key=lambda buffer: buffer.writable)
-        self.read_count = sum(not buffer.writable for buffer in buffers)
-        #: For each binding, the launch's argument that it takes, unless those are in order.
-        self.picks: list[int] | None = None
-        self.max_size: tuple[int, ...] = (1 << 63,) * 3
-        if own is not None:
-            if list(buffers) != self.buffers:
-                self.picks = list(map(self.buffers.index, buffers))
-            x, y, z = zip(engine.limits.max_workgroups, own.workgroup)
-            # An invocation's index has 32 bits.
-            self.max_size = tuple(min(most * size, 1 << 32) for most, size in (x, y, z))
-        self.follows_addresses = interface is not None and _ADDRESSES in interface.capabilities
+        value = self._handle.value
+        own = value.interface if isinstance(value, Reflected) else program.interface
+        super().__init__(engine, value, own, interface)
         self.name = _function_name(program.code) if own is None else own.entry
         if own is not None and own.entry == "main":  # as every GLSL kernel is called
             self.name += f"({', '.join(buffer.name for buffer in own.buffers)})"
-        _living[id(engine.hooks.owner), id(self.value)] = self
+        _living[id(engine.hooks.owner), id(value)] = self
 
     def __del__(self) -> None:
         if self._handle is not None:

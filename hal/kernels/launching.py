@@ -8,58 +8,85 @@ import numpy as np
 
 from hal._facade import Facade, inner_of
 from hal.engine.blocks import Span
+from hal.engine.memory import Engine
 from hal.engine.queue import Queue
 from hal.engine.storage import View, view_of
 from hal.errors import ClosedError
-from hal.kernels.compiling import Compiled
 from hal.plugin import Binding, Buffer, Interface
 
 _SCALAR_TYPES = (int, float, np.integer, np.floating)
+#: SPIR-V's capability PhysicalStorageBufferAddresses.
+_ADDRESSES = 5347
 _new_tuple = tuple.__new__
 
 
-def launch(queue: Queue, kernel: Any, size: Any, reads: Any, writes: Any, scalars: Any) -> None:
+class Launchable:
+    """A backend's kernel, with what its launches are checked against.
+
+    `own` is the interface of the form that the backend took, and `other` that of one that it left.
+    """
+
+    def __init__(
+        self, engine: Engine, value: Any, own: Interface | None, other: Interface | None
+    ) -> None:
+        self.engine, self.value = engine, value
+        self.interface = interface = own or other
+        self.pack = interface.scalars.pack if interface else None
+        self.follows_addresses = interface is not None and _ADDRESSES in interface.capabilities
+        limits, buffers = engine.limits, list(interface.buffers if interface else ())
+        self.alignment, self.size_step = limits.alignment, limits.size_step
+        self.max_binding_bytes = limits.max_binding_bytes
+        #: The buffers in the order of a launch's arguments: those that are read, then the rest.
+        self.buffers = sorted(buffers, key=operator.attrgetter("writable"))
+        self.read_count = len([buffer for buffer in buffers if not buffer.writable])
+        #: For each: the dtype that needs no closer look, the least size, and the alignment.
+        self.needs = [
+            (_plain_dtype(buffer), buffer.min_bytes, max(buffer.alignment, limits.alignment))
+            for buffer in self.buffers
+        ]
+        #: For each binding, the launch's argument that it takes, unless those are in order.
+        self.picks: list[int] | None = None
+        self.max_size: tuple[int, ...] = (1 << 63,) * 3
+        if own is not None:
+            if buffers != self.buffers:
+                self.picks = list(map(self.buffers.index, buffers))
+            x, y, z = zip(limits.max_workgroups, own.workgroup)
+            # An invocation's index has 32 bits.
+            self.max_size = tuple([min(most * size, 1 << 32) for most, size in (x, y, z)])
+
+
+def launch(queue: Queue, given: Any, size: Any, reads: Any, writes: Any, scalars: Any) -> None:
     """It takes the arguments of `Stream.launch`, as the user gave them."""
     engine = queue.engine
-    compiled = inner_of(kernel) if isinstance(kernel, Facade) else None
-    if type(compiled) is not Compiled or compiled.engine is not engine:
-        raise _wrong_kernel(kernel)
-    if type(size) is int and 0 < size <= compiled.max_size[0]:
+    kernel = _kernel_of(given, engine)
+    if type(size) is int and 0 < size <= kernel.max_size[0]:
         sizes: tuple[int, ...] = (size, 1, 1)
     else:
-        sizes = _as_sizes(size, compiled)
+        sizes = _as_sizes(size, kernel)
     views = views_of("reads", reads)
     read_count = len(views)
     views += views_of("writes", writes)
-    interface = compiled.interface
-    scalars = _as_scalars(scalars, interface)
-    if interface is not None and (
-        read_count != compiled.read_count or len(views) != len(compiled.buffers)
-    ):
-        raise _wrong_count(compiled, read_count, len(views) - read_count)
+    scalars = _as_scalars(scalars, kernel)
+    is_checked = kernel.interface is not None
+    if is_checked and (read_count != kernel.read_count or len(views) != len(kernel.buffers)):
+        raise _wrong_count(kernel, read_count, len(views) - read_count)
 
-    limits = engine.limits
     read_spans: list[Span] = []
     written_spans: list[Span] = []
     bindings: list[Binding] = []
     #: Each span that the device cannot bind where it lies, and its stand-in.
     moved: list[tuple[Span, Span]] = []
-    needs_table = compiled.follows_addresses
+    needs_table = kernel.follows_addresses
     for index, view in enumerate(views):
-        span, nbytes, alignment = view.span_on(engine), view.nbytes, limits.alignment
-        if interface is not None:
-            buffer = compiled.buffers[index]
-            alignment = max(alignment, buffer.alignment)
-            if (
-                view.dtype is not buffer.dtype
-                or nbytes < buffer.min_bytes
-                or buffer.stride != view.dtype.itemsize
-            ):
-                _check_fit(_label(index, read_count), view, buffer)
-        if nbytes > limits.max_binding_bytes:
+        span, nbytes, alignment = view.span_on(engine), view.nbytes, kernel.alignment
+        if is_checked:
+            dtype, min_bytes, alignment = kernel.needs[index]
+            if view.dtype is not dtype or nbytes < min_bytes:
+                _check_fit(_label(index, read_count), view, kernel.buffers[index])
+        if nbytes > kernel.max_binding_bytes:
             raise ValueError(
                 f"{_label(index, read_count)} has {nbytes:,} bytes, but a kernel on "
-                f"{engine.info.id} can bind {limits.max_binding_bytes:,}. Launch on slices of it."
+                f"{engine.info.id} can bind {kernel.max_binding_bytes:,}. Launch on slices of it."
             )
         written = index >= read_count
         if (linked := view.storage.linked) is not None:  # an index table, itself only read
@@ -69,7 +96,7 @@ def launch(queue: Queue, kernel: Any, size: Any, reads: Any, writes: Any, scalar
         if span is None:
             span = engine.allocate(1, "storage").whole()
         elif span.start % alignment or (
-            written and nbytes % limits.size_step and span.stop < span.block.nbytes
+            written and span.stop < span.block.nbytes and nbytes % kernel.size_step
         ):
             span = _stand_in(queue, span, moved)
         (written_spans if written else read_spans).append(span)
@@ -84,12 +111,12 @@ def launch(queue: Queue, kernel: Any, size: Any, reads: Any, writes: Any, scalar
     if 0 in sizes:
         engine.check_open()
         return
-    if compiled.picks is not None:
-        bindings = [bindings[pick] for pick in compiled.picks]
+    if kernel.picks is not None:
+        bindings = [bindings[pick] for pick in kernel.picks]
 
     moved_back = _copy_in(queue, moved, written_spans) if moved else moved
-    arguments = compiled.value, sizes, bindings, scalars
-    queue.submit(read_spans, written_spans, "hal_launch", arguments, compiled)
+    arguments = kernel.value, sizes, bindings, scalars
+    queue.submit(read_spans, written_spans, "hal_launch", arguments, kernel)
     for original, spare in moved_back:
         queue.copy(spare, original)
 
@@ -146,7 +173,7 @@ def _is_same(one: Span, other: Span) -> bool:
     return one.block is other.block and one.start == other.start and one.stop == other.stop
 
 
-def _as_sizes(size: Any, compiled: Compiled) -> tuple[int, ...]:
+def _as_sizes(size: Any, kernel: Launchable) -> tuple[int, ...]:
     try:
         sizes = tuple(map(operator.index, size if isinstance(size, tuple | list) else (size,)))
     except TypeError:
@@ -154,15 +181,15 @@ def _as_sizes(size: Any, compiled: Compiled) -> tuple[int, ...]:
     if not 1 <= len(sizes) <= 3 or min(sizes) < 0:
         raise ValueError(f"A launch's size has one to three axes, none negative, unlike {size}.")
     sizes += (1,) * (3 - len(sizes))
-    if any(map(operator.gt, sizes, compiled.max_size)):
+    if any(map(operator.gt, sizes, kernel.max_size)):
         raise ValueError(
-            f"A launch of {sizes} is more than {compiled.engine.info.id} allows this kernel, "
-            f"{compiled.max_size}. Use larger workgroups, more axes, or several launches."
+            f"A launch of {sizes} is more than {kernel.engine.info.id} allows this kernel, "
+            f"{kernel.max_size}. Use larger workgroups, more axes, or several launches."
         )
     return sizes
 
 
-def _as_scalars(given: Any, interface: Interface | None) -> tuple[Any, ...]:
+def _as_scalars(given: Any, kernel: Launchable) -> tuple[Any, ...]:
     if not isinstance(given, (tuple, list)):
         raise TypeError(f"scalars must be a list of numbers, not {given!r}.")
     scalars = tuple(given)
@@ -170,16 +197,22 @@ def _as_scalars(given: Any, interface: Interface | None) -> tuple[Any, ...]:
         if not isinstance(scalar, _SCALAR_TYPES):
             if not isinstance(scalar, np.bool_):
                 raise TypeError(f"A scalar is an int, a float or a bool, not {scalar!r}.")
-            scalars = tuple(bool(each) if type(each) is np.bool_ else each for each in scalars)
-    if interface is not None:
+            scalars = tuple([bool(each) if type(each) is np.bool_ else each for each in scalars])
+    if kernel.pack is not None:
         try:
-            interface.scalars.pack(*scalars)
+            kernel.pack(*scalars)
         except (struct.error, OverflowError, TypeError) as error:
+            assert kernel.interface is not None
             raise ValueError(
-                f"The kernel's scalars are ({', '.join(interface.scalar_names)}), "
+                f"The kernel's scalars are ({', '.join(kernel.interface.scalar_names)}), "
                 f"which {scalars} do not fit: {error}."
             ) from None
     return scalars
+
+
+def _plain_dtype(buffer: Buffer) -> np.dtype[Any] | None:
+    is_plain = buffer.dtype is not None and buffer.stride == buffer.dtype.itemsize
+    return buffer.dtype if is_plain else None
 
 
 def _check_fit(label: str, view: View, buffer: Buffer) -> None:
@@ -216,20 +249,23 @@ def _label(index: int, read_count: int) -> str:
     return f"reads[{index}]" if index < read_count else f"writes[{index - read_count}]"
 
 
-def _wrong_kernel(kernel: object) -> Exception:
-    compiled = inner_of(kernel) if isinstance(kernel, Facade) else False
-    if compiled is None:
-        return ClosedError("The kernel has been freed.")
-    if type(compiled) is not Compiled:
-        return TypeError(f"launch takes a kernel from Device.kernel(), not {kernel!r}.")
-    return ValueError(f"{kernel!r} belongs to another open device. Make it again on this one.")
+def _kernel_of(given: object, engine: Engine) -> Launchable:
+    inner = inner_of(given) if isinstance(given, Facade) else False
+    if inner is None:
+        raise ClosedError("The kernel has been freed.")
+    if not isinstance(inner, Launchable):
+        raise TypeError(f"launch takes a kernel from Device.kernel(), not {given!r}.")
+    kernel = inner
+    if kernel.engine is not engine:
+        raise ValueError(f"{given!r} belongs to another open device. Make it again on this one.")
+    return kernel
 
 
-def _wrong_count(compiled: Compiled, reads: int, writes: int) -> ValueError:
-    names = [buffer.name for buffer in compiled.buffers]
+def _wrong_count(kernel: Launchable, reads: int, writes: int) -> ValueError:
+    names = [buffer.name for buffer in kernel.buffers]
     return ValueError(
-        f"The kernel reads {names[: compiled.read_count]} and writes "
-        f"{names[compiled.read_count :]}, but the launch has {reads} in reads= and {writes} in "
+        f"The kernel reads {names[: kernel.read_count]} and writes "
+        f"{names[kernel.read_count :]}, but the launch has {reads} in reads= and {writes} in "
         "writes=. A buffer counts as written unless it is declared `readonly` or `const`, and a "
         "bounded tensor as two."
     )

@@ -42,7 +42,10 @@ class Batch:
         check(lib.vkAllocateCommandBuffers(device.handle, info, self._handles), "start a batch")
         self.handle = self._handles[0]
         self.is_open = False
+        #: What the last launch left bound.
         self._kernel: Kernel | None = None
+        self._bindings: Sequence[Any] = ()
+        self._constants = b""
         self._region = ffi.new("VkBufferCopy *")
         self._used: _Sets = defaultdict(dict)
         self._spare: _Sets = defaultdict(dict)
@@ -91,13 +94,14 @@ class Batch:
     ) -> None:
         handle = self.handle
         if kernel is not self._kernel:
-            self._kernel = kernel
+            self._kernel, self._bindings, self._constants = kernel, (), b""
             lib.vkCmdBindPipeline(handle, _BIND_POINT, kernel.pipeline)
-        if bindings:
+        if bindings != self._bindings and bindings:
             chosen = self._set_for(kernel.set_layout, tuple(bindings))
+            self._bindings = bindings
             lib.vkCmdBindDescriptorSets(handle, _BIND_POINT, kernel.layout, 0, 1, chosen, 0, NULL)
-        if kernel.push_bytes:
-            constants = kernel.pack(*scalars)
+        if (constants := kernel.pack(*scalars)) != self._constants:
+            self._constants = constants
             lib.vkCmdPushConstants(handle, kernel.layout, COMPUTE, 0, kernel.push_bytes, constants)
         (x, y, z), (width, height, depth) = size, kernel.workgroup
         lib.vkCmdDispatch(handle, -(-x // width), -(-y // height), -(-z // depth))
