@@ -399,3 +399,12 @@ def test_nothing_leaks_on_success_or_failure(core):
         tracemalloc.stop()
     assert after.tolist() == before.tolist()
     assert growth < 16 * rounds  # less than the smallest object each round
+
+
+@pytest.mark.parametrize("nbytes", [(256 << 10) + 1, (1 << 20) + 63, (9 << 20) + 17])
+@pytest.mark.parametrize("start", [0, 1, 16, 63])
+def test_a_copy_that_bypasses_the_cache_writes_its_target_and_no_more(core, start, nbytes):
+    source = np.random.default_rng(0).integers(1, 256, nbytes + 3, np.uint8)[3:]
+    room = np.zeros(nbytes + 128, np.uint8)
+    core.copy_array(room[start : start + nbytes], source, True)
+    assert np.array_equal(room, np.pad(source, (start, 128 - start)))

@@ -16,7 +16,23 @@ cdef extern from * nogil:
     int __ATOMIC_RELAXED
     Py_ssize_t __atomic_fetch_add(Py_ssize_t*, Py_ssize_t, int)
 
+cdef extern from * nogil:
+    """
+    #ifdef __SSE2__
+    #include <emmintrin.h>
+    #define STORE_PAST_CACHE(to, from) _mm_stream_si128((void*)(to), _mm_loadu_si128((void*)(from)))
+    #define FENCE_STORES() _mm_sfence()
+    #else
+    #define STORE_PAST_CACHE(to, from) memcpy(to, from, 16)
+    #define FENCE_STORES()
+    #endif
+    """
+    # Of 16 bytes, to an address that is a multiple of that.
+    void STORE_PAST_CACHE(char* target, const char* source)
+    void FENCE_STORES()
+
 cdef enum:
+    LINE_BYTES = 64
     # A shorter copy keeps the interpreter's lock, which may take longer than that to get back.
     UNLOCKED_BYTES = 256 << 10
     # One core cannot reach the speed of memory. Below this, starting threads costs more.
@@ -36,6 +52,7 @@ cdef struct Gather:
     # Threads take a share of the target at a time.
     Py_ssize_t share
     Py_ssize_t taken
+    bint bypasses_cache
 
 
 def address_of(array):
@@ -62,12 +79,15 @@ def views_of(runs, buffer):
     return views
 
 
-def copy_array(target, source):
+def copy_array(target, source, bint bypass_cache=False):
     cdef ArrayFields* to = <ArrayFields*>target
-    if is_array(target) and is_array(source) and _can_gather(to, <ArrayFields*>source):
-        gather(to.data, <ArrayFields*>source, nbytes_of(to))
-    else:
+    cdef ArrayFields* fields = <ArrayFields*>source
+    if not (is_array(target) and is_array(source) and _can_gather(to, fields)):
         target[...] = source
+    elif fields.flags & C_CONTIGUOUS:
+        copy_bytes(to.data, fields.data, nbytes_of(to), bypass_cache)
+    else:
+        gather(to.data, fields, nbytes_of(to))
 
 
 cdef Py_ssize_t checked_nbytes(Descr* descr, int ndim, const Py_ssize_t* shape) except -1:
@@ -110,7 +130,7 @@ cdef void gather(char* target, ArrayFields* source, Py_ssize_t nbytes) noexcept:
         copy_bytes(target, source.data, nbytes)
         return
     job.target, job.source, job.nbytes = target, source.data, nbytes
-    job.run, job.ndim = source.descr.itemsize, 0
+    job.run, job.ndim, job.bypasses_cache = source.descr.itemsize, 0, False
     while axes and (source.shape[axes - 1] == 1 or source.strides[axes - 1] == job.run):
         axes -= 1
         job.run *= source.shape[axes]
@@ -124,9 +144,12 @@ cdef void gather(char* target, ArrayFields* source, Py_ssize_t nbytes) noexcept:
     _run(&job)
 
 
-cdef inline void copy_bytes(char* target, const char* source, Py_ssize_t nbytes) noexcept:
+cdef inline void copy_bytes(
+    char* target, const char* source, Py_ssize_t nbytes, bint bypass_cache=False
+) noexcept:
     cdef Gather job
     if nbytes >= UNLOCKED_BYTES:
+        job.bypasses_cache = bypass_cache
         job.target, job.source, job.nbytes, job.run, job.ndim = target, source, nbytes, 1, 0
         _run(&job)
     elif nbytes:
@@ -177,6 +200,9 @@ cdef void _gather_part(Gather* job, Py_ssize_t start, Py_ssize_t stop) noexcept 
     cdef Py_ssize_t offset = 0, count, rest = start // job.run, left = (stop - start) // job.run
     cdef char* target = job.target + start
     cdef int axis, last = job.ndim - 1
+    if job.bypasses_cache:
+        _copy_past_cache(target, job.source + start, stop - start)
+        return
     if job.ndim == 0:
         memcpy(target, job.source + start, stop - start)
         return
@@ -196,6 +222,18 @@ cdef void _gather_part(Gather* job, Py_ssize_t start, Py_ssize_t stop) noexcept 
                 break
             offset -= index[axis] * job.strides[axis]
             index[axis] = 0
+
+
+cdef void _copy_past_cache(char* target, const char* source, Py_ssize_t nbytes) noexcept nogil:
+    """An ordinary store first reads the line that it overwrites, which is a third more traffic."""
+    cdef Py_ssize_t done = min(<Py_ssize_t>(-<size_t>target % LINE_BYTES), nbytes), part
+    memcpy(target, source, done)
+    while done + LINE_BYTES <= nbytes:
+        for part in range(0, LINE_BYTES, 16):
+            STORE_PAST_CACHE(target + done + part, source + done + part)
+        done += LINE_BYTES
+    FENCE_STORES()
+    memcpy(target + done, source + done, nbytes - done)
 
 
 cdef inline void _gather_row(

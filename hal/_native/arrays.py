@@ -21,6 +21,6 @@ def views_of(runs: Iterable[tuple[Any, int, int, int, int]], buffer: Array) -> l
     ]
 
 
-def copy_array(target: Array, source: Array) -> None:
-    """Copy between arrays of one shape."""
+def copy_array(target: Array, source: Array, bypass_cache: bool = False) -> None:
+    """Copy between arrays of one shape. `bypass_cache` hints that the copy would not stay there."""
     target[...] = source

@@ -28,22 +28,26 @@ _BRIEF_BYTES = 1 << 20
 #: With cores to spare, a piece is large enough for several threads. Without, it stays in the cache.
 _PIECE_BYTES = 8 << 20 if (os.cpu_count() or 1) > 2 else 2 << 20
 _PIECES_AHEAD = 2
+#: A transfer of more than this would only pass through the processor's cache.
+_CACHE_BYTES = 32 << 20
 
 
-def upload(queue: Queue, target: Span, source: Array) -> None:
+def upload(queue: Queue, target: Span, source: Array, total: int = 0) -> None:
+    """`total` is the size of the whole transfer, if this is only a part of it."""
     block, nbytes = target.block, target.nbytes
+    is_bulk = total > _CACHE_BYTES or nbytes > _CACHE_BYTES
     if block.view is None:
         if nbytes <= _SMALL_BYTES and not block.shares and _upload_small(queue, target, source):
             return
         if _upload_from_shared(queue, target, source):
             return
-    elif _write_in_place(queue, target, functools.partial(_write, source)):
+    elif _write_in_place(queue, target, functools.partial(_write, source, is_bulk)):
         return
     elif block.shares and np.may_share_memory(source, block.view):
         source = source.copy()
     done = 0
     for piece in pieces(source, _PIECE_BYTES):
-        _send(queue, target.part(done, piece.nbytes), functools.partial(_write, piece))
+        _send(queue, target.part(done, piece.nbytes), functools.partial(_write, piece, False))
         done += piece.nbytes
 
 
@@ -193,7 +197,7 @@ def _upload_small(queue: Queue, target: Span, source: Array) -> bool:
         buffer, at = _room(queue.engine, nbytes)
         if buffer is None:
             return False
-        _write(source, buffer.view, at)
+        _write(source, False, buffer.view, at)
         arguments = buffer.memory, target.block.memory, ((at, target.offset, nbytes),)
         try:
             issue(timeline, [], [target], "hal_copy", arguments)
@@ -233,8 +237,8 @@ def _room(engine: Engine, nbytes: int) -> tuple[StagingBuffer | None, int]:
     return (None, 0) if engine.renew_staging() is None else _room(engine, nbytes)
 
 
-def _write(source: Array, memory: Any, at: int) -> None:
-    copy_array(np.ndarray(source.shape, source.dtype, memory, at), source)
+def _write(source: Array, bypass_cache: bool, memory: Any, at: int) -> None:
+    copy_array(np.ndarray(source.shape, source.dtype, memory, at), source, bypass_cache)
 
 
 def _read(target: Array, memory: Any, at: int) -> None:

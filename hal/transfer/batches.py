@@ -37,8 +37,9 @@ def write_all(queue: Queue, pairs: Iterable[Pair]) -> None:
     """The tensors do not overlap."""
     alone, batches = _sorted_out(pairs)
     registered.expect(queue.engine, (array for span, array in alone if span.block.view is None))
+    total = sum(array.nbytes for _, array in alone)
     for span, array in alone:
-        upload(queue, span, array)
+        upload(queue, span, array, total)
     for batch in batches:
         layout = Layout.of(spec_of(array) for _, array in batch)
         source = staged(queue.engine, layout.nbytes, packer(layout, [array for _, array in batch]))
