@@ -3,12 +3,12 @@
 import contextlib
 import gc
 import time
+import types
 
 import numpy as np
 import pytest
 
 import hal
-from hal._facade import inner_of
 from hal.testing.comparing import assert_same
 from hal.testing.watching import hook_calls
 from support.variants import prepare
@@ -29,6 +29,18 @@ class CuPy:
     def own_stream(self):
         self.finish()
         return self.cupy.cuda.Stream(non_blocking=True)
+
+    def stream(self):
+        return self.cupy.cuda.get_current_stream()
+
+    def on_stream(self, number):
+        self.finish()
+        return self.cupy.cuda.ExternalStream(number)
+
+    def at(self, address, values):
+        cuda = self.cupy.cuda
+        memory = cuda.MemoryPointer(cuda.UnownedMemory(address, values.nbytes, None), 0)
+        return self.cupy.ndarray(values.shape, values.dtype, memory)
 
     def fill_late(self, array, value):
         for _ in range(20):
@@ -56,6 +68,18 @@ class Torch(CuPy):
     def own_stream(self):
         self.finish()
         return self.torch.cuda.stream(self.torch.cuda.Stream())
+
+    def stream(self):
+        return self.torch.cuda.current_stream()
+
+    def on_stream(self, number):
+        self.finish()
+        return self.torch.cuda.stream(self.torch.cuda.ExternalStream(number))
+
+    def at(self, address, values):
+        found = {"version": 2, "data": (address, False), "shape": values.shape}
+        found["typestr"] = values.dtype.str
+        return self.from_interface(types.SimpleNamespace(__cuda_array_interface__=found))
 
     def fill_late(self, array, value):
         for _ in range(20):
@@ -108,16 +132,11 @@ def offer(request, library):
     return (lambda array: array) if request.param == "DLPack" else library.interface_only
 
 
-def address_of(tensor):
-    block, start = (span := inner_of(tensor).span()).block, span.start
-    return block.memory.address + block.offset + start
-
-
 def test_an_export_shares_memory_and_follows_queued_work(gpu, library, take):
     tensor = gpu.put(VALUES)
     tensor[2].fill(5, stream=gpu.stream())
     theirs = take(tensor[1:])
-    assert library.address(theirs) == address_of(tensor) + 16
+    assert library.address(theirs) == tensor.native + 16
     assert library.numpy(theirs).tolist() == [[4, 5, 6, 7], [5] * 4]
     tensor.fill(6, stream=gpu.stream())
     assert (library.numpy(theirs) == 6).all()
@@ -171,7 +190,7 @@ def test_an_import_shares_memory_and_follows_the_producer(gpu, library, offer, t
     with their_stream():
         library.fill_late(theirs, 1)
         tensor = gpu.from_dlpack(offer(theirs[1:]))
-        assert address_of(tensor) == library.address(theirs) + 16
+        assert tensor.native == library.address(theirs) + 16
         assert_same(tensor.numpy(), np.ones((2, 4), "f4"))
     with their_stream():
         library.fill_late(theirs, 2)
@@ -245,3 +264,48 @@ def test_put_swaps_tensors_through_their_exports(gpu, library):
 def test_an_array_that_cannot_be_put_at_all_says_why(gpu, library):
     with pytest.raises(TypeError, match=r"tree\['x'\] has no DLPack.*gaps"):
         gpu.put({"x": library.interface_only(library.array(VALUES)[:, ::2])})
+
+
+def test_native_work_is_ordered_as_a_launch_on_its_tensors_is(gpu, library):
+    stream, tensor, before = gpu.stream(), gpu.put(VALUES), gpu.empty((3, 4), "f4")
+    theirs = library.at(tensor[1:].native, VALUES[1:])
+    with library.on_stream(stream.native):
+        for value in range(20):
+            tensor.fill(-value, stream=gpu.stream())
+            before.copy_from(tensor, stream=gpu.stream())
+            stream.launch_native(lambda v=value: library.fill_late(theirs, v), writes=tensor[1:])
+            assert tensor.numpy().tolist() == [[-value] * 4, [value] * 4, [value] * 4]
+            assert (before.numpy() == -value).all()
+
+
+def test_commands_run_on_another_librarys_stream_in_order_with_its_work(gpu, library, their_stream):
+    tensor, copy = gpu.zeros((3, 4), "f4"), gpu.empty((3, 4), "f4")
+    theirs = library.at(tensor.native, VALUES)
+    with their_stream():
+        stream = gpu.stream(native=library.stream())
+        stream.barrier(tensor)
+        for value in range(10):
+            library.fill_late(theirs, value)
+            copy.copy_from(tensor, stream=stream)
+            assert (copy.numpy() == value).all()
+        library.fill_late(theirs, 10)
+        stream.synchronize()
+        assert (tensor.numpy() == 10).all()
+        del stream
+        gpu.pool.trim()
+        library.fill_late(theirs, 11)  # its stream has not been destroyed
+        assert (library.numpy(theirs) == 11).all()
+
+
+@pytest.mark.parametrize(
+    ("native", "error", "message"),
+    [
+        ("stream", TypeError, "must be a CUDA stream"),
+        (-1, TypeError, "must be a CUDA stream"),
+        (2, ValueError, "per-thread stream"),
+        (types.SimpleNamespace(cuda_stream=0, device_index=1), ValueError, "of GPU 1"),
+    ],
+)
+def test_what_is_no_stream_of_this_gpu_is_refused(gpu, native, error, message):
+    with pytest.raises(error, match=message):
+        gpu.stream(native=native)

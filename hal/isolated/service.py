@@ -15,7 +15,6 @@ from hal.shared.arrays import keep_here
 
 #: Most allocations are over in this time, and are answered at once.
 _BRIEF_SECONDS = 0.005
-_HOOKS_OF = {"alloc": ("hal_alloc", "hal_register"), "kernel": ("hal_kernel",)}
 
 
 class Traits(NamedTuple):
@@ -78,8 +77,10 @@ class Service:
 
     def begin(self, hook: str, number: int, *arguments: Any) -> tuple[Any] | None:
         """Start `_alloc` or `_kernel`, on a thread if the backend allows, and `collect` it."""
-        make = getattr(self, f"_{hook}")
-        if not self._hooks.concurrent.issuperset(self._hooks.present.intersection(_HOOKS_OF[hook])):
+        make, called = getattr(self, f"_{hook}"), {f"hal_{hook}"}
+        if hook == "alloc" and arguments[-1] is not None:
+            called |= {"hal_register"} & self._hooks.present
+        if not called <= self._hooks.concurrent:
             return (make(number, *arguments),)
         self._begun[number] = self._threads.submit(make, number, *arguments)
         return self.collect(number, _BRIEF_SECONDS)

@@ -31,6 +31,18 @@ def test_a_loan_follows_queued_work_and_the_borrowers_writes_come_back(device, b
                 assert tensor.numpy().tolist() == [99, *[value + 1] * count, 99]
 
 
+def test_a_tensor_whose_native_handle_has_been_given_out_stays_where_it_is(device, borrower):
+    if "hal_native_memory" not in inner_of(device).hooks.present:
+        with pytest.raises(TypeError, match="no native handles"):
+            _ = device.empty(1, "u4").native
+        return
+    tensor = device.zeros(SIZES[-1], "u4")
+    native = tensor.native
+    for value in range(3):
+        assert set(borrower.call("swap", tensor, value + 1)) == {value}
+    assert tensor.native == native
+
+
 def test_a_tensor_arrives_with_its_spec_on_the_same_device(device, borrower):
     values = np.arange(6, dtype="f2").reshape(2, 3)
     specs = [

@@ -103,6 +103,18 @@ def test_the_report_gives_live_bytes_by_purpose(resource):
     assert resource.report() == {"weights": 40, "workspace": 64}
 
 
+def test_the_workspace_counts_towards_the_last_purpose_that_it_was_given(resource):
+    resource.workspace(64, "attention")
+    assert resource.report() == {"attention": 64}
+    resource.workspace(1000)
+    assert resource.report() == {"attention": 1000}
+    resource.workspace(8, purpose="sorting")
+    assert resource.report() == {"sorting": 1000}
+    with pytest.raises(TypeError, match="purpose must be a name"):
+        resource.workspace(2000, 1)
+    assert resource.report() == {"sorting": 1000}
+
+
 @pytest.mark.kernels
 def test_a_static_operator_is_recorded_once_and_its_results_stay_valid(device, resource):
     log.clear()

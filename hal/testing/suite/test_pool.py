@@ -132,6 +132,19 @@ def test_a_small_limit_has_room_for_every_kind(device):
     assert not tensors[0].numpy().any()
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_temporaries_in_a_loop_with_no_wait_take_a_bounded_amount_of_memory(device, count):
+    streams, x = [device.stream() for _ in range(count)], device.put(np.ones(8 * MIB, "u1"))
+    with allocations() as sizes:
+        most = 0
+        for step in range(60):
+            y = device.empty(x.shape, x.dtype)
+            y.copy_from(x, stream=streams[step % count])
+            x, most = y, max(most, sum(sizes))
+    assert most <= device.pool.cache_limit
+    assert x.numpy().all()
+
+
 def test_staging_takes_a_bounded_amount_of_memory(device):
     array = np.ones(64 * MIB, "u1")
     tensor = device.put(array)

@@ -100,6 +100,46 @@ def test_raw_bytes_go_into_new_tensors_or_existing_ones_and_come_back(device):
     assert manager.get_bytes(tensor) == numbers.tobytes()
 
 
+@pytest.mark.parametrize("nbytes", [40, 3 * MIB])
+def test_a_part_of_a_tensors_bytes_is_written_and_read(device, nbytes):
+    manager, tensor = device.transfers, device.zeros((nbytes // 4,), "f4")[1:]
+    data, expected = np.random.default_rng(0).bytes(nbytes // 2), bytearray(tensor.nbytes)
+    assert manager.put_bytes(data, tensor, offset=3) is tensor
+    expected[3 : 3 + len(data)] = data
+    manager.put_bytes(b"abcdef", tensor, size=2)
+    manager.put_bytes(b"uvwxyz", tensor, offset=tensor.nbytes - 5, size=5)
+    manager.put_bytes(b"", tensor, offset=tensor.nbytes)
+    expected[:2], expected[-5:] = b"ab", b"uvwxy"
+    assert manager.get_bytes(tensor) == expected
+    assert manager.get_bytes(tensor, offset=7) == expected[7:]
+    assert manager.get_bytes(tensor, size=7) == expected[:7]
+    assert manager.get_bytes(tensor, bytearray(5), offset=1) == expected[1:6]
+    assert manager.get_bytes(tensor, bytearray(b"....."), offset=1, size=2) == b"b\0..."
+    assert manager.get_bytes(manager.put_bytes(b"abcdef", size=4)) == b"abcd"
+
+
+@pytest.mark.parametrize(
+    ("part", "error", "message"),
+    [
+        ({"offset": 5}, ValueError, "has 8 bytes, so it has no 4 from offset 5 on"),
+        ({"offset": 9, "size": 0}, ValueError, "no 0 from offset 9"),
+        ({"size": 5}, ValueError, "size is 5, but .* has only 4 bytes"),
+        ({"offset": -1}, ValueError, "offset"),
+        ({"size": -1}, ValueError, "size"),
+        ({"offset": 1.0}, TypeError, "offset"),
+    ],
+)
+def test_a_part_that_is_not_there_is_refused(device, part, error, message):
+    tensor = device.zeros(8, "u1")
+    for transfer in (
+        lambda: device.transfers.put_bytes(b"abcd", tensor, **part),
+        lambda: device.transfers.get_bytes(tensor, bytearray(4), **part),
+    ):
+        with pytest.raises(error, match=message):
+            transfer()
+    assert not tensor.numpy().any()
+
+
 def test_put_async_takes_its_source_at_once_and_completes_after_the_streams_work(device, hold):
     stream, tree = device.stream(), sample()
     release = hold(stream)

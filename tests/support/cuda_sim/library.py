@@ -1,6 +1,7 @@
 """A small array library on the simulated machine, which treats streams as CuPy does."""
 
 import contextlib
+import types
 
 import numpy as np
 
@@ -23,6 +24,18 @@ class Library:
         yield
         self.current = outer
         del self.machine.handles[handle]
+
+    @contextlib.contextmanager
+    def on_stream(self, number):
+        outer, self.current = self.current, self.machine.handles[number]
+        yield
+        self.current = outer
+
+    def stream(self):
+        return types.SimpleNamespace(__cuda_stream__=lambda: (0, self._handles[self.current]))
+
+    def at(self, address, values):
+        return Array(self, dlpack.Described(address, values.dtype, values.shape, None))
 
     def array(self, values):
         with _on_gpu(self.machine):
