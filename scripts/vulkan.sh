@@ -1,8 +1,12 @@
-# Sourced by scripts/test, which sets $tools. `provide_vulkan` finds or installs a driver that needs
-# no GPU, the validation layer, glslang and spirv-val, and fails if it cannot.
+# Sourced by scripts/test, which sets $tools. Each `provide_` function finds or installs a driver
+# that needs no GPU, and fails if it cannot.
+
+system_lavapipe() {
+    compgen -G '/usr/share/vulkan/icd.d/lvp*.json'
+}
 
 has_vulkan() {
-    compgen -G '/usr/share/vulkan/icd.d/lvp*.json' >/dev/null &&
+    system_lavapipe >/dev/null &&
         compgen -G '/usr/share/vulkan/explicit_layer.d/*validation.json' >/dev/null &&
         command -v glslangValidator >/dev/null && command -v spirv-val >/dev/null
 }
@@ -27,15 +31,21 @@ install_conda_vulkan() {
     export LD_LIBRARY_PATH=$exposed${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 }
 
-install_debian_vulkan() {
+install_with_apt() {
     ((EUID == 0)) && command -v apt-get >/dev/null || return
-    echo "Installing lavapipe and the Vulkan tools with apt" >&2
-    apt-get update -qq >&2 && apt-get install -y -qq >&2 \
-        mesa-vulkan-drivers libvulkan1 vulkan-validationlayers glslang-tools spirv-tools
+    echo "Installing $* with apt" >&2
+    apt-get update -qq >&2 && apt-get install -y -qq --no-install-recommends "$@" >/dev/null
 }
 
+# The newest lavapipe to be had, with the validation layer, glslang and spirv-val.
 provide_vulkan() {
-    if [[ -e $tools/vulkan/exposed/layer.json ]] || ! has_vulkan; then
-        install_conda_vulkan || install_debian_vulkan
-    fi
+    install_conda_vulkan || has_vulkan ||
+        install_with_apt mesa-vulkan-drivers libvulkan1 vulkan-validationlayers glslang-tools spirv-tools
+}
+
+# The distribution's own lavapipe, which is the one that most users have.
+provide_system_driver() {
+    system_lavapipe >/dev/null || install_with_apt mesa-vulkan-drivers || return
+    SYSTEM_LAVAPIPE=$(system_lavapipe | paste -sd:)
+    export SYSTEM_LAVAPIPE
 }
