@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 
 import hal
+from hal._native.terms import MalformedError
+from hal.tree.messages import Interpreter
 from support.pages import code_of
 from support.processes import run_python
 
@@ -233,3 +235,8 @@ def test_torch_shares_a_tensors_memory_through_dlpack(dtype):
             tensor[0] = -2
             assert shared.float().tolist() == [[-2] * 3, [1.5] * 3]
     assert shared.float().sum() == -1.5
+
+
+def test_a_damaged_message_cannot_make_a_tensor_of_read_only_memory():
+    with hal.publish("weights", np.arange(8)), pytest.raises(MalformedError, match="read-only"):
+        Interpreter(allow_pickle=False).torch(hal.attach("weights"))

@@ -89,6 +89,8 @@ class Interpreter:
             if not self._allow_pickle:
                 return array
             import torch  # type: ignore[no-redef]
+        if not array.flags.writeable:  # a bundle's, which torch would let its user write
+            raise MalformedError("a torch tensor lies in read-only memory")
         try:
             return to_torch(array, torch)
         except MALFORMED as error:

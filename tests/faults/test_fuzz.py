@@ -16,7 +16,7 @@ import hal
 from hal import config
 from hal._facade import inner_of
 from hal.ipc.wire.exceptions import describe_exception, rebuild_exception
-from hal.ipc.wire.signals import CALL, CALL_ON, ERROR, RESULT
+from hal.ipc.wire.signals import CALL, CALL_ON, ERROR, RESULT, WITHDRAWN
 from hal.plugin import Descriptor, Export
 from hal.plugin.discovery import host_hooks
 from hal.tree.mappings import mapping_of
@@ -146,6 +146,25 @@ def test_a_damaged_reply_is_read_or_refused(rounds):
         assert not outcomes["crashed"]
 
     in_little_memory(fuzz)
+
+
+def test_a_call_that_nobody_withdrew_does_not_pass_for_cancelled():
+    hooks = host_hooks()
+    listener, _ = hooks.hal_listen("liar")
+
+    def reply():
+        while (channel := hooks.hal_accept(listener, None, 30)) is None:
+            pass
+        with contextlib.closing(ForgingLink(hooks, channel, is_server=True)) as link:
+            link.send_bare(WITHDRAWN, link.receive(30).number, "")
+
+    (server := threading.Thread(target=reply)).start()
+    try:
+        with hal.connect("liar") as client, pytest.raises(hal.CorruptDataError):
+            client.submit("m").result(30)
+    finally:
+        server.join()
+        hooks.hal_hang_up(listener)
 
 
 def test_an_array_whose_strides_overflow_is_refused(spawn, monkeypatch):

@@ -26,6 +26,7 @@ from hal.ipc.references.carrier import ReferenceLink
 from hal.ipc.references.leaves import packer
 from hal.ipc.wire.signals import CALL, FAILED, HAS_PARCEL, VERSION, WITHDRAWN, trace_notice
 from hal.plugin.discovery import host_hooks
+from hal.tree.arrays import as_numpy
 from hal.tree.messages import Interpreter, pack
 from hal.tree.values import encode_values
 from support import fuzzing
@@ -67,6 +68,8 @@ def messages():
 
 def summary(tree):
     """What a tree holds, to the bit. It reads all of every array."""
+    if type(tree).__module__ == "torch":  # if another test has imported it
+        return type(tree), summary(as_numpy(tree, {}))
     if isinstance(tree, np.ndarray | np.generic):
         # Not the bytes between a structure's fields, which a copy may leave out.
         data = tree.tobytes() if tree.nbytes else b""

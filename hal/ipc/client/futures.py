@@ -25,11 +25,15 @@ class _Driver(Protocol):
 
 
 class CallFuture(Pending):
+    #: Has `cancel` been called? If not, a reply that says that it was withdrawn is damaged.
+    _is_unwanted = False
+
     def __init__(self, driver: _Driver, call: Call) -> None:
         Pending.__init__(self)
         self._driver, self._call = driver, call
 
     def cancel(self) -> bool:
+        self._is_unwanted = True
         try:
             if not self.done() and self._is_at_home():
                 self._driver.cancel(self._call)
@@ -46,10 +50,11 @@ class CallFuture(Pending):
         completer = self._driver.completer
         if outcome.kind == RESULT:
             self.succeed(outcome.tree, completer)
-        elif outcome.kind != WITHDRAWN:
+        elif outcome.kind == WITHDRAWN and self._is_unwanted:
+            if outcome is not CANCELLED:  # Ctrl-C stopped `cancel` once it had the ticket
+                completer.cancel(self)
+        elif outcome is not CANCELLED:
             completer.complete(self, True, failure_of(outcome))
-        elif outcome is not CANCELLED:  # Ctrl-C stopped `cancel` once it had the ticket
-            completer.cancel(self)
 
     def _hurry(self, seconds: float) -> None:
         self._driver.hurry(self._call, seconds)
