@@ -1,6 +1,7 @@
 """The drivers' own handles. CUDA's are in test_cuda_libraries.py."""
 
 import ctypes
+import inspect
 import threading
 
 import numpy as np
@@ -63,6 +64,42 @@ def test_raw_vulkan_commands_are_ordered_as_a_launch_is(device, kernels, hold, i
     raw.close()
 
 
+INSIDE = {
+    "a command": lambda stream, tensor: tensor.fill(1),
+    "a write": lambda stream, tensor: tensor.write(np.ones(4, "u4")),
+    "a read": lambda stream, tensor: tensor.numpy(),
+    "an export": lambda stream, tensor: np.from_dlpack(tensor),
+    "a wait": lambda stream, tensor: stream.synchronize(),
+    "an event": lambda stream, tensor: stream.record(),
+}
+
+
+@pytest.mark.parametrize("use", INSIDE.values(), ids=INSIDE)
+def test_a_native_function_cannot_use_its_device(device, hold, use):
+    stream, tensor = device.stream(), device.zeros(4, "u4", "host")
+    with pytest.raises(RuntimeError, match="function of launch_native cannot"):
+        stream.launch_native(lambda: use(stream, tensor), writes=tensor)
+    release = hold(stream)
+    stream.launch_native(lambda: use(stream, tensor), writes=tensor)
+    release()
+    with pytest.raises(RuntimeError, match="function of launch_native cannot"):
+        stream.synchronize(60)
+    with pytest.raises(RuntimeError, match="function of launch_native cannot"):
+        tensor.numpy()
+
+
+def test_native_work_on_an_index_table_follows_the_work_on_its_tensors(device, hold):
+    stream, other, tensor = device.stream(), device.stream(), device.zeros(4, "u4")
+    table, called = device.transfers.index_table([tensor]), threading.Event()
+    release = hold(other)
+    tensor.fill(7, stream=other)
+    stream.launch_native(called.set, reads=table)
+    assert not called.is_set()
+    release()
+    stream.synchronize(60)
+    assert called.is_set()
+
+
 def test_what_a_native_function_raises_reaches_its_caller_and_the_stream_goes_on(device):
     stream, tensor = device.stream(), device.zeros(4, "u4")
     with pytest.raises(ZeroDivisionError):
@@ -89,16 +126,19 @@ def test_a_tensor_on_the_host_gives_its_address():
         tensor = device.put(np.arange(8, dtype="u1"))
         assert ctypes.string_at(tensor[3:].native, 5) == bytes(range(3, 8))
         assert tensor[:0].native is None
+        stream = device.stream()
+        assert not hasattr(stream, "native")
         with pytest.raises(TypeError, match="no native streams"):
-            _ = device.stream().native
+            stream.launch_native(print)
         tensor.free()
         with pytest.raises(hal.ClosedError):
             _ = tensor.native
+        assert all(map(inspect.getmembers, (tensor, stream)))
 
 
 @pytest.mark.isolated
 def test_an_isolated_device_has_no_native_handles():
     with hal.open("shm", isolated=True) as device:
         for attempt in (lambda: device.empty(1, "u1").native, lambda: device.stream().native):
-            with pytest.raises(TypeError, match="An isolated device has no native"):
+            with pytest.raises(AttributeError, match="An isolated device has no native"):
                 attempt()

@@ -136,12 +136,56 @@ def test_the_hooks_of_a_plugin_without_the_mark_run_one_at_a_time(
 def test_a_device_that_is_closed_during_a_hook_outlasts_it_and_leaks_nothing(open_slow, gate, slow):
     device = open_slow(True)
     backend, future = inner_of(device).hooks.owner, gate.enter(slow, device)
-    gate.submit(device.close).result(PATIENCE)
+    closing = gate.submit(device.close)
+    while not inner_of(device).closed:
+        time.sleep(0.002)
+    assert concurrent.futures.wait([closing], 0.1).not_done
     assert not backend.closed
     gate.open()
     with pytest.raises(hal.ClosedError):
         future.result(PATIENCE)
+    closing.result(PATIENCE)
     assert backend.closed  # which checks that all has been freed
+
+
+@each_slow
+@pytest.mark.isolated
+def test_closing_with_a_timeout_kills_a_device_that_hangs_in_a_hook(open_slow, gate, slow):
+    device = open_slow(True, isolated=True)
+    future = gate.enter(slow, device)
+    device.close(timeout=0.1)
+    with pytest.raises(hal.DeviceLostError):
+        future.result(PATIENCE)
+
+
+def test_other_threads_cannot_take_the_room_that_a_full_pool_has_made(lazy, gate):
+    device, intruders = lazy[0], []
+
+    class Intruder:
+        @hookimpl(wrapper=True)
+        @hal.plugin.concurrent
+        def hal_alloc(self, nbytes):
+            if nbytes == 8 * MIB:
+                intruders.append(gate.submit(lambda: device.empty(5 * MIB, "u1").free()))
+                concurrent.futures.wait(intruders, 0.1)
+            return (yield)
+
+    device.empty(5 * MIB, "u1", "host").free()
+    device.pool.limit = 12 * MIB
+    with hal.plugin.wrap(Intruder()):
+        device.empty(8 * MIB, "u1").free()
+        assert [each.exception(PATIENCE) for each in intruders] == [None]
+
+
+def test_a_small_allocation_does_not_wait_for_a_large_dropped_tensor(lazy, monkeypatch):
+    device, backend = lazy
+    monkeypatch.setattr("hal.engine.memory._PATIENCE_SECONDS", 1000)
+    backend.stalled = True
+    try:
+        device.zeros(100 * MIB, "u1").free()
+        assert device.empty(16, "u1", "host").nbytes == 16
+    finally:
+        backend.stalled = False
 
 
 def test_temporaries_of_work_that_waits_for_the_caller_do_not_hold_it_up(lazy, monkeypatch):

@@ -10,12 +10,11 @@ from hal._facade import Facade, inner_of
 from hal.device.kernel import Kernel
 from hal.device.tensor import Tensor
 from hal.engine.backlog import position
-from hal.engine.blocks import Span
 from hal.engine.events import Marker, call_back, follow
 from hal.engine.memory import Engine
 from hal.engine.queue import Queue, queue_for
 from hal.engine.recording import Recording
-from hal.kernels.launching import launch, views_of
+from hal.kernels.launching import launch, spans_of
 
 if TYPE_CHECKING:
     from hal.device.device import Device
@@ -71,7 +70,7 @@ class Stream(Facade[Queue]):
         """The driver's own name for it. From then on, waits cover other libraries' work there."""
         engine, timeline = self._inner.engine, self._inner.timeline
         with engine.lock:
-            hook = engine.optional_hook("hal_native_stream", "has no native streams to give")
+            hook = engine.optional_hook("hal_native_stream", "has no native stream", AttributeError)
             timeline.is_exposed = True
             return hook(timeline.handle)
 
@@ -100,12 +99,12 @@ class Stream(Facade[Queue]):
         """Call `function()`, which queues another library's work on `native`, as one command.
 
         That work is ordered as a launch on these tensors is. The device is held for the call, so
-        it should not wait. Behind a callback, it is called later, on another thread.
+        it should not wait, and cannot use the device. It may be called later, on another thread.
         """
         _check_plain_function("launch_native", function)
         queue = self._inner
         queue.engine.optional_hook("hal_native_stream", "has no native streams to queue work on")
-        queue.run_outside(function, self._spans("reads", reads), self._spans("writes", writes))
+        queue.run_outside(function, *spans_of(queue.engine, reads, writes))
 
     def record(self) -> Event:
         """Start all work now queued here, and return an event that completes once it has run."""
@@ -152,7 +151,8 @@ class Stream(Facade[Queue]):
         for tensor in tensors:
             if not isinstance(tensor, Tensor):
                 raise TypeError(f"barrier takes tensors, not a {type(tensor).__name__}.")
-        self._inner.submit([], self._spans("tensors", tensors), None, ())
+        read, written = spans_of(self._inner.engine, (), tensors)
+        self._inner.submit([], read + written, None, ())
 
     def capture(self) -> "Capture":
         """In a `with` block, record this stream's commands instead of running them.
@@ -168,10 +168,6 @@ class Stream(Facade[Queue]):
     def __repr__(self) -> str:
         state = "" if self._inner.timeline.failure is None else ", failed"
         return f"<hal.Stream on {self._inner.engine.info.id}{state}>"
-
-    def _spans(self, name: str, tensors: Any) -> list[Span]:
-        spans = (view.span_on(self._inner.engine) for view in views_of(name, tensors))
-        return [span for span in spans if span is not None]
 
 
 class Capture(Facade[Recording]):

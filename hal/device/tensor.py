@@ -11,6 +11,7 @@ from hal.engine.filling import fill
 from hal.engine.queue import queue_for
 from hal.engine.spec import TensorSpec
 from hal.engine.storage import View
+from hal.errors import ClosedError
 from hal.interop import producer
 from hal.plugin import Kind
 from hal.transfer.copying import copy
@@ -23,10 +24,14 @@ if TYPE_CHECKING:
     from hal.device.stream import Stream
 
 
+class _NoHandleError(ClosedError, AttributeError):
+    """So that `hasattr` and `inspect` can still look at the object."""
+
+
 class Tensor(DeviceArray[View]):
     """An array on a device. `Device.put`, `allocate`, `empty` and `zeros` make them."""
 
-    __slots__ = ("__weakref__", "_device", "_keeper")
+    __slots__ = ("__weakref__", "_device", "_keeper", "_sizes")
 
     def __init__(self, device: "Device", view: View) -> None:
         self._device = device
@@ -65,8 +70,11 @@ class Tensor(DeviceArray[View]):
     @property
     def sizes(self) -> "Tensor | None":
         """If it has a bounded size, the int32 after its items: the real size of each axis."""
-        sizes = self._inner.sizes
-        return None if sizes is None else Tensor(self._device, sizes)
+        if (sizes := self._inner.sizes) is None:
+            return None
+        if not hasattr(self, "_sizes"):
+            self._sizes = Tensor(self._device, sizes)
+        return self._sizes
 
     @property
     def freed(self) -> bool:
@@ -80,7 +88,9 @@ class Tensor(DeviceArray[View]):
         """
         engine = self._inner.storage.engine
         with engine.lock:
-            hook = engine.optional_hook("hal_native_memory", "has no native handles to give")
+            if self.freed:
+                raise _NoHandleError(f"{self!r} has no native handle any more.")
+            hook = engine.optional_hook("hal_native_memory", "has no native memory", AttributeError)
             if (span := self._inner.span()) is None:
                 return None
             span.block.pins += 1

@@ -1,5 +1,6 @@
 """The transfer manager. `hal.transfer` does its work."""
 
+import contextlib
 import re
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -190,6 +191,9 @@ class TransferManager:
 
 
 def _first_bytes(name: str, buffer: Any, size: int | None) -> Array:
+    if type(buffer) is np.ndarray and buffer.flags.c_contiguous and buffer.dtype.kind in "VfMm":
+        with contextlib.suppress(TypeError, ValueError):  # a buffer cannot describe all of these
+            buffer = buffer.reshape(-1).view(np.uint8)
     try:
         view = memoryview(buffer)
     except (TypeError, ValueError):
@@ -218,7 +222,8 @@ def _part_of(
         nbytes = max(whole - start, 0) if size is None else check_count("size", size)
     if start + nbytes > whole:
         raise ValueError(
-            f"{name} has {whole:,} bytes, so it has no {nbytes:,} from offset {start:,} on."
+            f"{nbytes:,} bytes at offset {start:,} go past the end of {name}, which has {whole:,}."
         )
     view = inner_of(tensor)
+    view.check_live()
     return View(view.storage, view.offset + start, np.dtype(np.uint8), (nbytes,))

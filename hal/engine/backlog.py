@@ -27,6 +27,8 @@ _Spans: TypeAlias = Sequence[Any]
 _RECHECK_SECONDS = 0.5
 #: In place of a thread, as the user of a turn.
 ANOTHER_PROCESS = -1
+#: The key of an empty lane that is there while `run_sealed` holds the lock.
+_SEAL = object()
 next_number = itertools.count(1).__next__
 
 
@@ -80,6 +82,10 @@ class Backlog:
         self.lanes: dict[Hashable, Lane] = {}
         self._lock = lock
         self._callbacks = 0
+        #: How much the pool has grown since no stream had a lane.
+        self._grown = 0
+        #: The entry that was last waited for in vain.
+        self._stuck = 0
 
     def ahead(self, key: Hashable, number: float) -> Lane | None:
         """A stream's lane, if that has an entry before `number`."""
@@ -88,6 +94,7 @@ class Backlog:
 
     def blocker(self, key: Hashable, entry: Entry) -> Lane | None:
         """A lane that this thread's work on this stream must wait for."""
+        self._check_unsealed()
         number = position.number
         found = self.ahead(key, number) or self._awaited(entry)
         if found or not (entry.reads or entry.writes):
@@ -109,6 +116,7 @@ class Backlog:
         deadline = time.monotonic() + timeout
         while True:
             with self._lock:
+                self._check_unsealed()
                 if (lane := attempt()) is None:
                     return True
                 if (left := deadline - time.monotonic()) <= 0:
@@ -143,9 +151,25 @@ class Backlog:
             number = lane.entries[0].number
         return self.wait(lambda: lane if lane.finished < number else None, timeout)
 
+    def make_way(self, nbytes: int, budget: int, timeout: float) -> bool:
+        """Before the pool grows, say whether an entry has gone, which may have freed memory.
+
+        Entries keep their tensors. So past the budget it waits, but only once for any one entry.
+        """
+        with self._lock:
+            heads = [lane.entries[0].number for lane in self._streams_ahead(position.number)]
+        if heads and self._grown >= budget and min(heads) != self._stuck:
+            if self.progress(timeout):
+                return True
+            self._stuck = min(heads)
+        self._grown += nbytes
+        return False
+
     def add(self, key: Hashable, entry: Entry) -> None:
         lane = self.lanes.get(key)
         if lane is None:
+            if not self._streams_ahead(math.inf):
+                self._grown = 0
             lane = Lane()
             # It cannot begin before the caller lets go of the lock.
             start_thread("hal-callbacks", self._serve, key, lane)
@@ -196,6 +220,21 @@ class Backlog:
         self.lanes.pop(turn, None)
         with self._lock:
             turn.wake()
+
+    def run_sealed(self, work: Callable[[], object]) -> None:
+        """Call the user's code in the middle of a command, where it can have no others."""
+        try:
+            self.lanes[_SEAL] = Lane()
+            work()
+        finally:
+            self.lanes.pop(_SEAL, None)
+
+    def _check_unsealed(self) -> None:
+        if _SEAL in self.lanes:
+            raise RuntimeError(
+                "A function of launch_native cannot queue, transfer, export or wait on its own "
+                "device. Give the other library the tensors' .native handles."
+            )
 
     def is_users_turn(self) -> bool:
         return any(lane.user == threading.get_ident() for lane in list(self.lanes.values()))

@@ -16,6 +16,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from hal._exiting import Stage, at_exit
 from hal._native import Lock
+from hal._waiting import poll as poll_until
 from hal.engine.allocator import Allocator
 from hal.engine.backlog import Backlog, position
 from hal.engine.hazards import Marks
@@ -82,6 +83,8 @@ class Lifetime:
         self.shares = Shares(hooks)
         #: The stream that each waiting thread is on. The device outlasts `close` until they end.
         self._waits: dict[object, Timeline | None] = {}
+        #: The threads that are in a hook without the lock, by their keys in `_waits`.
+        self._in_hooks: dict[object, int] = {}
         self.timelines: dict[Timeline, Handle | None] = {}
         self._handles: set[Handle] = set()
         #: What has been dropped, with the commands that must finish before it is destroyed. It then
@@ -104,11 +107,11 @@ class Lifetime:
         if isinstance(error, DeviceLostError) and self.refusal is None:
             self.refusal = DeviceLostError, str(error)
 
-    def optional_hook(self, name: str, lack: str) -> Any:
+    def optional_hook(self, name: str, lack: str, error: type[Exception] = TypeError) -> Any:
         self.check_open()
         if name not in self.hooks.present:
             subject = "An isolated device" if self.hooks.owner.pid else self.info.id
-            raise TypeError(f"{subject} {lack}. Use DLPack, or copy the data.")
+            raise error(f"{subject} {lack}. Use a kernel, or copy the data.")
         return getattr(self.hooks, name)
 
     def call_slow_hook(
@@ -122,14 +125,17 @@ class Lifetime:
                 hook = getattr(self.hooks, name)
                 if name not in self.hooks.concurrent:
                     return adopt(hook(*arguments))
-                self._waits[token] = None
+                self._waits[token], self._in_hooks[token] = None, threading.get_ident()
             made = hook(*arguments)
             with self.lock:
                 result = adopt(made)  # even if it has been closed meanwhile, which then drops that
                 self.check_open()
                 return result
         finally:
-            self._waits.pop(token, None)
+            try:
+                self._waits.pop(token, None)
+            finally:
+                self._in_hooks.pop(token, None)
             if self._phase is _CLOSING:
                 self.tidy()
 
@@ -350,6 +356,8 @@ class Lifetime:
             self.drain()  # while callbacks can still use the device
         self._refuse(f"Device {self.info.id} is closed. Open it again with hal.open().")
         if self._phase is _OPEN and not interrupted:
+            own = {threading.get_ident()}
+            poll_until(lambda: own.issuperset(self._in_hooks.values()) or None, math.inf)
             self.drain()  # what other threads slipped in
             with self.lock:
                 if self._phase is _OPEN:
@@ -401,6 +409,7 @@ class Lifetime:
         """After a fork, which leaves no other thread and no working driver."""
         self.lock = Lock()
         self._waits.clear()
+        self._in_hooks.clear()
         held, self.backlog = self.backlog.lanes, Backlog(self.lock)
         for lane in held.values():
             lane.finished = lane.sound = sys.maxsize

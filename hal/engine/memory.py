@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import math
 import threading
 import time
 import weakref
@@ -18,6 +19,8 @@ from hal.tree.mappings import Mapping
 
 #: How long to wait for dropped memory, whose work may be waiting for the caller.
 _PATIENCE_SECONDS = 2.0
+#: An allocation does not wait for memory that is more than this many times its size.
+_LIKE_SIZES = 16
 STAGING_BYTES = 256 << 10
 
 
@@ -75,7 +78,7 @@ class Engine(Lifetime):
             with self.lock:
                 if piece := self._reuse(size, kind):
                     return Block(self, piece, nbytes)
-            if not self._wait_for_dropped():
+            if not (self._wait_for_dropped(size) or self._wait_for_backlog(size)):
                 break
         with contextlib.suppress(OutOfMemoryError):
             return self._grow(nbytes, kind, is_exact=False)
@@ -129,12 +132,12 @@ class Engine(Lifetime):
         self.reap(poll=True)
         return self.allocator.take(size, kind)
 
-    def _wait_for_dropped(self) -> bool:
+    def _wait_for_dropped(self, size: int) -> bool:
         """If queued work holds too much dropped memory, wait for the oldest of it, and say so."""
         with self.lock:
-            held = self._parked_pieces()
+            held = self._parked_pieces(size * _LIKE_SIZES)
         sizes = {timeline: sum(size for _, size in pieces) for timeline, pieces in held.items()}
-        if not sizes:
+        if not self._parked:
             self._stalls = 0
         if sum(sizes.values()) < self._budget << self._stalls:
             return False
@@ -144,6 +147,10 @@ class Engine(Lifetime):
             return True
         self._stalls += 1
         return False
+
+    def _wait_for_backlog(self, size: int) -> bool:
+        backlog = self.backlog
+        return bool(backlog.lanes) and backlog.make_way(size, self._budget, _PATIENCE_SECONDS)
 
     def _grow(self, nbytes: int, kind: Kind, is_exact: bool, exportable: bool = False) -> Block:
         size, allocator = nbytes + -nbytes % GRAIN, self.allocator
@@ -168,14 +175,14 @@ class Engine(Lifetime):
                     return Block(self, piece, nbytes)
                 allocator.shrink(0)
                 awaited = {each: max(pieces)[0] for each, pieces in self._parked_pieces().items()}
-            try:
-                return self._grow(nbytes, kind, True, exportable)
-            except OutOfMemoryError as error:
-                if is_last_try and not (awaited or self.shares.lapsed):
-                    raise OutOfMemoryError(
-                        f"{error} The pool of {self.info.id} holds {allocator.reserved:,} "
-                        f"bytes, of which {allocator.in_use:,} are in use."
-                    ) from None
+                try:  # under the lock, or other threads could take the room that has been made
+                    return self._grow(nbytes, kind, True, exportable)
+                except OutOfMemoryError as error:
+                    if is_last_try and not (awaited or self.shares.lapsed):
+                        raise OutOfMemoryError(
+                            f"{error} The pool of {self.info.id} holds {allocator.reserved:,} "
+                            f"bytes, of which {allocator.in_use:,} are in use."
+                        ) from None
             self.wait_for_all(awaited)
             for share in list(self.shares.lapsed):
                 self.wait_outside(share)
@@ -184,10 +191,11 @@ class Engine(Lifetime):
                 gc.collect()  # or be kept alive by a mere reference cycle
                 is_last_try = True
 
-    def _parked_pieces(self) -> dict[Any, list[tuple[int, int]]]:
+    def _parked_pieces(self, largest: float = math.inf) -> dict[Any, list[tuple[int, int]]]:
         """For each timeline, the commands that dropped memory waits for, and its sizes."""
-        found = {
-            timeline: [(command, each[2]) for command, _, each, _ in heap if type(each) is tuple]
-            for timeline, heap in self._parked.items()
-        }
-        return {timeline: pieces for timeline, pieces in found.items() if pieces}
+        found: dict[Any, list[tuple[int, int]]] = {}
+        for timeline, heap in self._parked.items():
+            for command, _, piece, _ in heap:
+                if type(piece) is tuple and piece[2] <= largest:
+                    found.setdefault(timeline, []).append((command, piece[2]))
+        return found

@@ -82,16 +82,15 @@ class Queue:
         self, work: Callable[[], object], reads: list[Span], writes: list[Span]
     ) -> None:
         """Have another library queue work on the backend's stream, as one command."""
-        timeline = self.timeline
+        timeline, backlog = self.timeline, self.engine.backlog
 
         def action() -> None:
-            order(timeline, reads + writes, writes)
-            timeline.hooks.hal_barrier(timeline.handle)
+            issue(timeline, reads + writes, writes, "hal_barrier", ())
             timeline.hooks.hal_record(timeline.handle)  # which submits what has been batched
             try:
-                work()
+                backlog.run_sealed(work)
             finally:
-                issue(timeline, reads, writes, "hal_barrier", ())
+                timeline.hooks.hal_barrier(timeline.handle)
 
         self.engine.check_open()
         self.check_not_captured()
@@ -171,7 +170,7 @@ class Queue:
 
     def hold(self, entry: Entry, work: Callable[[], object]) -> None:
         """Under the lock, put work on the timeline's lane. What it raises becomes its failure."""
-        engine, timeline = self.engine, self.timeline
+        engine, timeline, writes = self.engine, self.timeline, entry.writes
 
         def guarded() -> None:
             try:
@@ -182,6 +181,8 @@ class Queue:
                 with engine.lock:
                     timeline.queued += 1
                     timeline.fail(timeline.queued, detach(error))
+                    for span in writes:
+                        span.block.note(span.start, span.stop, {timeline: timeline.queued}, True)
 
         entry.action = guarded
         engine.backlog.add(timeline, entry)

@@ -25,7 +25,7 @@ cpdef launch(Queue queue, given, size, reads, writes, scalars)
 
 
 @cython.locals(view=View, index=Py_ssize_t)
-cpdef list views_of(name, tensors)
+cdef list _views_of(name, tensors)
 
 
 @cython.locals(kernel=Launchable)

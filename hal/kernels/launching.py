@@ -63,9 +63,9 @@ def launch(queue: Queue, given: Any, size: Any, reads: Any, writes: Any, scalars
         sizes: tuple[int, ...] = (size, 1, 1)
     else:
         sizes = _as_sizes(size, kernel)
-    views = views_of("reads", reads)
+    views = _views_of("reads", reads)
     read_count = len(views)
-    views += views_of("writes", writes)
+    views += _views_of("writes", writes)
     scalars = _as_scalars(scalars, kernel)
     is_checked = kernel.interface is not None
     if is_checked and (read_count != kernel.read_count or len(views) != len(kernel.buffers)):
@@ -121,7 +121,22 @@ def launch(queue: Queue, given: Any, size: Any, reads: Any, writes: Any, scalars
         queue.copy(spare, original)
 
 
-def views_of(name: str, tensors: Any) -> list[View]:
+def spans_of(engine: Engine, reads: Any, writes: Any) -> tuple[list[Span], list[Span]]:
+    """What a launch on these tensors would read and write."""
+    read: list[Span] = []
+    written: list[Span] = []
+    for name, tensors, spans in (("reads", reads, read), ("writes", writes, written)):
+        for view in _views_of(name, tensors):
+            span, linked = view.span_on(engine), view.storage.linked
+            if linked is not None:
+                read += linked[0]
+                spans += linked[1]
+            if span is not None:
+                (spans if linked is None else read).append(span)
+    return read, written
+
+
+def _views_of(name: str, tensors: Any) -> list[View]:
     """Those of one tensor, or of a list. A bounded tensor is two: its items, and its sizes."""
     if not isinstance(tensors, (list, tuple)):
         if view_of(tensors) is None:

@@ -40,9 +40,7 @@ def put(queue: Queue, tree: Any, keep_order: bool, wrap: Callable[[View], Any]) 
         if is_in_c_order:
             _put_small(queue, leaves, made)
         if len(made) < len(leaves):
-            rest = [index for index in range(len(leaves)) if index not in made]
-            allocate(queue, {index: _spec_for(leaves[index], keep_order) for index in rest}, made)
-            _write_pairs(queue, [(made[index], leaves[index]) for index in rest])
+            _put_rest(queue, leaves, keep_order, made)
     except BaseException:
         free_all(made)
         raise
@@ -154,6 +152,12 @@ def _write_pairs(queue: Queue, pairs: _Pairs) -> None:
         else:
             from_host += view.writes(leaf.astype(view.dtype, copy=False))
     write_all(queue, from_host)
+
+
+def _put_rest(queue: Queue, leaves: list[Any], keep_order: bool, made: dict[int, View]) -> None:
+    rest = [index for index in range(len(leaves)) if index not in made]
+    allocate(queue, {index: _spec_for(leaves[index], keep_order) for index in rest}, made)
+    _write_pairs(queue, [(made[index], leaves[index]) for index in rest])
 
 
 def _put_small(queue: Queue, leaves: list[Any], made: dict[int, View]) -> None:

@@ -6,6 +6,7 @@ import enum
 import os
 import runpy
 import struct
+import types
 from unittest import mock
 
 import ml_dtypes
@@ -67,10 +68,7 @@ class Borrowed(DeviceArray):
     """Stands for a tensor."""
 
     def __init__(self, place):
-        self._claim = place
-
-    def _place(self):
-        return self._claim
+        super().__init__(types.SimpleNamespace(place=lambda: place, storage=place))
 
 
 class Foreign:

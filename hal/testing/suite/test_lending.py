@@ -33,8 +33,7 @@ def test_a_loan_follows_queued_work_and_the_borrowers_writes_come_back(device, b
 
 def test_a_tensor_whose_native_handle_has_been_given_out_stays_where_it_is(device, borrower):
     if "hal_native_memory" not in inner_of(device).hooks.present:
-        with pytest.raises(TypeError, match="no native handles"):
-            _ = device.empty(1, "u4").native
+        assert not hasattr(device.empty(1, "u4"), "native")
         return
     tensor = device.zeros(SIZES[-1], "u4")
     native = tensor.native

@@ -145,6 +145,22 @@ def test_temporaries_in_a_loop_with_no_wait_take_a_bounded_amount_of_memory(devi
     assert x.numpy().all()
 
 
+@pytest.mark.parametrize("cause", ["get_async", "callback"])
+def test_so_do_those_of_work_that_is_held_back_on_the_host(device, cause):
+    stream, x = device.stream(), device.put(np.ones(8 * MIB, "u1"))
+    if cause == "callback":
+        stream.callback(lambda: time.sleep(0.2))
+    else:
+        device.get_async(x, stream=stream)
+        x.fill(1, stream=stream)
+    for _ in range(80):
+        y = device.empty(x.shape, x.dtype)
+        y.copy_from(x, stream=stream)
+        x = y
+    assert x.numpy().all()
+    assert device.pool.peak <= 3 * device.pool.cache_limit
+
+
 def test_staging_takes_a_bounded_amount_of_memory(device):
     array = np.ones(64 * MIB, "u1")
     tensor = device.put(array)

@@ -98,6 +98,9 @@ def test_raw_bytes_go_into_new_tensors_or_existing_ones_and_come_back(device):
     with pytest.raises(TypeError, match="bytes or a buffer"):
         manager.put_bytes("text")
     assert manager.get_bytes(tensor) == numbers.tobytes()
+    for dtype in (device.empty(0, "bfloat16").dtype, "M8[s]"):
+        array = np.arange(6).astype(dtype).reshape(2, 3)
+        assert_same(manager.get_bytes(manager.put_bytes(array), np.zeros_like(array)), array)
 
 
 @pytest.mark.parametrize("nbytes", [40, 3 * MIB])
@@ -121,8 +124,8 @@ def test_a_part_of_a_tensors_bytes_is_written_and_read(device, nbytes):
 @pytest.mark.parametrize(
     ("part", "error", "message"),
     [
-        ({"offset": 5}, ValueError, "has 8 bytes, so it has no 4 from offset 5 on"),
-        ({"offset": 9, "size": 0}, ValueError, "no 0 from offset 9"),
+        ({"offset": 5}, ValueError, "4 bytes at offset 5 go past the end of .*, which has 8"),
+        ({"offset": 9, "size": 0}, ValueError, "0 bytes at offset 9 go past"),
         ({"size": 5}, ValueError, "size is 5, but .* has only 4 bytes"),
         ({"offset": -1}, ValueError, "offset"),
         ({"size": -1}, ValueError, "size"),
