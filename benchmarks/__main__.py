@@ -32,6 +32,8 @@ _GROUPS = {
     "single_sentences": "sentences",
     "sentence_batches": "sentences",
     "vector_steps": "environments",
+    "pool_maps": "pools",
+    "pool_echoes": "pools",
     "onnx_call": "services",
     "references": "services",
     "many_clients": "services",
@@ -57,6 +59,8 @@ _PACKAGES = (
     "onnxruntime",
     "tokenizers",
     "gymnasium",
+    "loky",
+    "pandas",
     "vulkan",
     "wgpu",
 )

@@ -9,7 +9,8 @@ _Function = TypeVar("_Function", bound=Callable[[], None])
 
 
 class Stage(enum.IntEnum):
-    #: First, since a device's work may be waiting for a tensor that is lent.
+    EXECUTORS = enum.auto()
+    #: Before the devices, since a device's work may be waiting for a tensor that is lent.
     CALLS = enum.auto()
     DEVICES = enum.auto()
     FUTURES = enum.auto()

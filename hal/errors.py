@@ -73,7 +73,10 @@ class CallTimeoutError(HalError, TimeoutError):
 
 
 class RemoteError(HalError):
-    """A method raised an exception that is not one of Python's built-in ones."""
+    """A method raised an exception that is not one of Python's built-in ones.
+
+    It is also an instance of that exception's class, or else of the nearest built-in one.
+    """
 
     #: The exception's class, such as "mypackage.errors.BadBatch".
     remote_type: str = ""

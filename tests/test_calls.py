@@ -57,10 +57,10 @@ def test_the_longest_name_is_carried_whole(spawn):
 
 
 def test_what_cannot_be_carried_is_named(shared_worker):
-    with pytest.raises(TypeError, match=r"arguments\['mask'\]\[0\] is a builtins\.set"):
-        shared_worker.call("arguments", 1, mask=[set()])
-    with pytest.raises(TypeError, match=r"result\['bad'\] is a builtins\.object"):
-        shared_worker.call("evaluate", "{'bad': object()}")
+    with pytest.raises(TypeError, match=r"arguments\['mask'\]\[0\] is a builtins\.generator"):
+        shared_worker.call("arguments", 1, mask=[(each for each in ())])
+    with pytest.raises(TypeError, match=r"result\['bad'\] is a builtins\.generator"):
+        shared_worker.call("evaluate", "{'bad': (each for each in ())}")
     with pytest.raises(TypeError, match="cannot be pickled"):
         pickle.dumps(shared_worker)
 

@@ -106,6 +106,12 @@ def test_the_graph_example_runs(python, tmp_path):
     assert "30 batches from 3 samplers match" in printed
 
 
+def test_the_pool_example_survives_a_segfault(python, tmp_path):
+    printed = run(python, ROOT / "examples/decode_images.py", cwd=tmp_path)
+    assert len(set(re.findall(r"60 images in .* \(checksum (\d+)\)", printed))) == 1
+    assert printed.endswith("One task of 10 segfaulted, and 1 failed.\n")
+
+
 def test_the_code_in_the_docs_runs(python, tmp_path):
     programs = list(map(code_of, [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]))
     assert programs[0]

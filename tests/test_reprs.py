@@ -63,6 +63,7 @@ def other_objects(stack, worker):
         (hal.bundles()[0], "'records'"),
         (use(worker), "Service"),
         (worker.proxy, "Service"),
+        (use(hal.Executor(1)), "of 1 worker"),
         (use(worker.call("tallies", 1)["tallies"][0]), "Tally"),
         (hal.remote([]), "list"),
         (use(hal.Server(Service(), "ranker").start()), "'ranker'"),

@@ -282,7 +282,7 @@ def test_the_server_itself_refuses_private_methods_and_pickles(server):
     def error_for(kind, name, tree):
         slot = link.write(pack(tree, "arguments"), None, ())
         link.send(kind, slot.sequence, name, slot)
-        return failure_of(link.receive(60))
+        return failure_of(link.receive(60), False)
 
     with contextlib.closing(link):
         for name in (b"_private", b"__reduce__", b"__init__"):

@@ -9,6 +9,7 @@ from hal._native.terms import MalformedError
 from hal.tree.messages import Interpreter
 from support.pages import code_of
 from support.processes import run_python
+from support.variants import without_pickles
 
 pytestmark = pytest.mark.torch
 torch = pytest.importorskip("torch", reason="PyTorch is not installed; `tox -e frameworks` has it")
@@ -70,6 +71,7 @@ def test_a_state_dicts_tied_weights_arrive_as_one(carry):
     ],
     ids=["coo", "csr", "meta", "complex32", "lazy"],
 )
+@without_pickles
 def test_a_tensor_with_no_plain_values_is_refused_by_its_path(carry, make):
     with pytest.raises(TypeError, match=r"\['weight'\] is a"):
         carry({"weight": make()})

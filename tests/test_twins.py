@@ -353,7 +353,7 @@ def test_metadata_past_the_limit_is_refused(core):
 def test_nothing_leaks_on_success_or_failure(core):
     large, key, blob = noise(LEASE_BYTES), "key" * 100, bytes(2000)
     tree = {key: [large, blob, GRID[0]], "rest": VARIED}
-    bad_trees = [[tree, bad] for bad in ({1}, {None: 1}, np.array([None]))]
+    bad_trees = [[tree, bad] for bad in ({1}, {frozenset(): 1}, np.array([None]))]
     bad_trees.append([tree, nested(WRAPPERS["dict"], MAX_DEPTH)])
     slot, values = core.write(tree), list(VARIED["values"]) * 4
     data, runs = core.encode_values(values, encode_scalar), Layout([((PADDED, (2,)), 3)]).runs

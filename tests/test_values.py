@@ -16,6 +16,7 @@ from numpy.testing import assert_array_equal
 
 from hal.testing.comparing import assert_same
 from support.trees import Layer, Point
+from support.variants import without_pickles
 
 GRID = np.arange(12).reshape(3, 4)
 LARGE = np.arange(1200 * 1000, dtype=np.int64).reshape(1200, 1000)
@@ -264,17 +265,17 @@ def test_anything_with_dlpack_arrives_as_numpy(carry):
         "namedtuple with state",
     ],
 )
+@without_pickles
 def test_an_unsupported_leaf_is_refused_by_its_path(carry, leaf):
     with pytest.raises(TypeError, match=r"\['outer'\]\[2\]\.y "):
         carry({"first": GRID, "outer": [GRID, None, Point(0, leaf)]})
     assert_same(carry(GRID), GRID)
 
 
-@pytest.mark.parametrize("key", [1.5, None, True, (1, 2)], ids=repr)
-def test_an_unsupported_key_is_refused_by_its_path(carry, key):
-    carry({"inner": {1: GRID}})
-    with pytest.raises(TypeError, match=r"\['inner'\] has the key"):
-        carry({"inner": {key: GRID}})
+@without_pickles
+def test_a_key_that_is_no_tree_is_refused_by_its_path(carry):
+    with pytest.raises(TypeError, match=r"\['inner'\]\.keys\[1\] is a builtins\.frozenset"):
+        carry({"inner": {1: GRID, frozenset(): GRID}})
 
 
 def test_a_tree_that_contains_itself_is_refused(carry):

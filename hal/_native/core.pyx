@@ -51,7 +51,7 @@ SOURCES = HAL_SOURCES.decode()
 cdef str ARRAY = terms.ARRAY, VALUE = terms.VALUE, TORCH = terms.TORCH
 cdef str DICT = terms.DICT, LIST = terms.LIST, TUPLE = terms.TUPLE
 cdef str KEYS = terms.KEYS, VALUES = terms.VALUES
-cdef object DeviceArray = terms.DeviceArray, plain_key = terms.plain_key
+cdef object DeviceArray = terms.DeviceArray
 cdef object RefusedError = terms.RefusedError, MalformedError = terms.MalformedError
 cdef int MAX_DEPTH = terms.MAX_DEPTH
 cdef Py_ssize_t MAX_ITEMS = terms.MAX_ITEMS, MAX_METADATA_BYTES = terms.MAX_METADATA_BYTES

@@ -26,7 +26,8 @@ cdef enum:
     C_CONTIGUOUS = 0x1
     WRITEABLE = 0x400
     # Of a dtype: its items are objects or other pointers.
-    HOLDS_POINTERS = 0x1 | 0x4
+    HOLDS_OBJECTS = 0x1
+    HOLDS_POINTERS = HOLDS_OBJECTS | 0x4
     # The type number of dtypes with fields, and of raw bytes.
     STRUCTURE = 20
     ABI_VERSION = 0x02000000

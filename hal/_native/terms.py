@@ -1,9 +1,9 @@
 """What the compiled core and its plain twins agree on: a tree's nodes, its limits, and refusals.
 
 A *node* is a tree's structure without its leaves. It is ARRAY, VALUE, or a container: (kind, keys,
-children). `kind` is one of the four names below, or the class of a namedtuple or dataclass, whose
-fields are then the `keys`. `children` is a tuple of nodes or, if all are leaves, those joined into
-one string. Nodes are hashable, and equal when their structures are.
+children). `kind` is one of the four names below, or the class of a namedtuple, a dataclass or a
+`StandIn`, whose fields are then the `keys`. `children` is a tuple of nodes or, if all are leaves,
+those joined into one string. Nodes are hashable, and equal when their structures are.
 """
 
 from collections.abc import Callable, Hashable, Sequence

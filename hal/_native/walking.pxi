@@ -13,6 +13,10 @@ cdef inline bint _is_plain(object item) noexcept:
     )
 
 
+cdef inline bint _is_flat_array(object item) noexcept:
+    return is_array(item) and not (<ArrayFields*>item).descr.flags & HOLDS_OBJECTS
+
+
 cdef class Walk:
     cdef public object label, borrow, copies, node
     cdef public list leaves, arrays, values
@@ -47,7 +51,7 @@ cdef class Walk:
         if _is_plain(item):
             self.values.append(item)
             return VALUE
-        if is_array(item):
+        if _is_flat_array(item):
             return self._array(item)
         if type(item) is tuple:
             return self._container(TUPLE, None, <tuple>item, depth)
@@ -59,6 +63,10 @@ cdef class Walk:
             return self._container(LIST, None, PyList_AsTuple(item), depth)
         if PyObject_TypeCheck(item, <PyTypeObject*>DeviceArray):
             return self._array(item)
+        return self._unusual(item, depth)
+
+    @cython.final
+    cdef object _unusual(self, object item, int depth):
         kind, keys, content = self.unusual(item)
         if kind is VALUE:
             self.values.append(content)
@@ -94,7 +102,8 @@ cdef class Walk:
         while PyDict_Next(item, &position, &key, &child):
             if <object>key is not keys[index]:
                 return False
-            if not (_is_plain(<object>child) if codes[index] == c'v' else is_array(<object>child)):
+            leaf = <object>child
+            if not (_is_plain(leaf) if codes[index] == c'v' else _is_flat_array(leaf)):
                 return False
             index += 1
         # Nothing here runs Python code, so the dict stays as it is.
@@ -120,9 +129,9 @@ cdef class Walk:
             set_item(children, index, <object>child)
             are_plain &= type(<object>key) is str or type(<object>key) is int
             index += 1
-        return self._container(
-            DICT, keys if are_plain else tuple(map(plain_key, keys)), children, depth
-        )
+        if are_plain:
+            return self._container(DICT, keys, children, depth)
+        return self._unusual(item, depth)
 
     @cython.final
     cdef object _container(self, object kind, tuple keys, tuple children, int depth):

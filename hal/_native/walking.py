@@ -10,6 +10,7 @@ from hal._native.arrays import address_of
 from hal._native.terms import (
     ARRAY,
     DICT,
+    KEY_TYPES,
     LIST,
     MAX_DEPTH,
     MAX_ITEMS,
@@ -25,7 +26,6 @@ from hal._native.terms import (
     Maker,
     Node,
     RefusedError,
-    plain_key,
     step,
     untie,
 )
@@ -34,7 +34,8 @@ from hal._native.terms import (
 class Walk:
     """A tree's parts. It refers to the tree's arrays, and copies none.
 
-    A subclass says what becomes of the items that are neither built in nor arrays.
+    A subclass says what becomes of the other items, of arrays of objects, and of dicts whose keys
+    are not all str or int.
     """
 
     def __init__(self, tree: Any, label: str, borrow: Any = None) -> None:
@@ -76,13 +77,14 @@ class Walk:
         cls = type(item)
         if cls in PLAIN_TYPES:
             return self._leaf(VALUE, item)
-        if cls is np.ndarray or issubclass(cls, DeviceArray):
+        if (cls is np.ndarray and not item.dtype.hasobject) or issubclass(cls, DeviceArray):
             return self._leaf(ARRAY, item)
         if cls is tuple or cls is list:
             return self._container(TUPLE if cls is tuple else LIST, None, tuple(item), depth)
         if cls is dict:
             item = item.copy()  # which another thread cannot change
-            return self._container(DICT, tuple(map(plain_key, item)), tuple(item.values()), depth)
+            if KEY_TYPES.issuperset(map(type, item)):
+                return self._container(DICT, tuple(item), tuple(item.values()), depth)
         kind, keys, content = self.unusual(item)
         if kind in (ARRAY, TORCH, VALUE):
             return self._leaf(kind, content)

@@ -13,7 +13,7 @@ import numpy as np
 
 from hal.config import Choice
 from hal.errors import BackendUnavailableError, RemoteError, WorkerDiedError
-from hal.ipc.client.recipe import dump
+from hal.ipc.client.recipe import pickled
 from hal.ipc.client.worker import Worker, spawn
 from hal.ipc.references.leaves import Exported
 from hal.ipc.wire.exceptions import as_own
@@ -196,7 +196,7 @@ class Proxy(Backend):
     @hookimpl
     @concurrent
     def hal_kernel(self, program: Program) -> int | _Kernel:
-        code = dump(program, "The kernel", "An isolated device runs it in another process.")
+        code = pickled(program, "The kernel", "An isolated device runs it in another process.").data
         interface = pickle.loads(self._courier.ask_slowly("kernel", number := self._next(), code))
         return number if interface is None else _Kernel(number, interface)
 

@@ -14,6 +14,7 @@ from hal._native.terms import ARRAY, VALUE, Node
 from hal.plugin import Bytes
 from hal.tree.arrays import Array
 from hal.tree.flatten import Flat
+from hal.tree.kinds import StandIn
 from hal.tree.layout import Layout, Spec, decode_spec, encode_spec
 from hal.tree.packed import MALFORMED
 from hal.tree.text import from_json, to_json
@@ -84,7 +85,9 @@ class _Paths:
         self._add(root, "")
 
     def _add(self, node: Node, prefix: str) -> None:
-        _, keys, children = node  # type: ignore[str-unpack]
+        kind, keys, children = node  # type: ignore[str-unpack]
+        if isinstance(kind, type) and issubclass(kind, StandIn):
+            raise ValueError("no path leads to its leaves")
         self._room -= len(prefix) * len(children)
         if self._room < 0:
             raise ValueError("the paths are too long")

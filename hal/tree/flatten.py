@@ -3,7 +3,7 @@
 import dataclasses
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -25,7 +25,12 @@ from hal._native.terms import (
 from hal._native.walking import place_of
 from hal.tree.arrays import as_numpy, from_torch, is_torch
 from hal.tree.dtypes import dtype_text
+from hal.tree.kinds import OrderedPairs, Pairs, Pickled, kept_whole, registered
 from hal.tree.nodes import array_path
+from hal.tree.records import fields_of_tuple
+
+#: These are mappings or dataclasses, but their items or fields are not what they hold.
+_NO_CONTAINERS = ("scipy.dok_", "tensordict.NonTensor", "xarray.Dataset", "xarray.DataTree")
 
 
 class Flat(Walk):
@@ -35,6 +40,9 @@ class Flat(Walk):
     """
 
     __slots__ = ()
+    #: Is it for another process, and may it have pickles? What to tell a user who wants them?
+    leaves_process = may_pickle = False
+    remedy = ""
 
     @property
     def has_foreign(self) -> bool:
@@ -71,8 +79,30 @@ class Flat(Walk):
                 raise TypeError(f"{self.path(dtypes.index(dtype))} {error}") from None
 
     def unusual(self, item: Any) -> tuple[Any, Any, Any]:
+        cls = type(item)
+        if (kind := registered.get(cls)) is not None:
+            return kind, kind.keys, (kind.flatten(item),)
+        try:
+            if kept_whole and self.leaves_process and not kept_whole.isdisjoint(cls.__mro__):
+                raise RefusedError(f"is a {cls.__qualname__}, which is registered to go by pickle.")
+            found = self._as_known(item)
+        except RefusedError as error:
+            return self.as_object(item, error.reason)
+        return found or self.as_object(item, None)
+
+    def as_object(self, item: Any, reason: str | None) -> tuple[Any, Any, Any]:
+        """For an item that is neither a container nor a leaf of any other kind."""
+        cls = type(item)
+        reason = reason or (
+            f"is a {cls.__module__}.{cls.__qualname__}, which cannot be a leaf. "
+            "Use an array, None, bool, int, float, complex, str, bytes or a NumPy scalar."
+        )
+        raise RefusedError(f"{reason} {self.remedy}".rstrip())
+
+    def _as_known(self, item: Any) -> tuple[Any, Any, Any] | None:
         is_tensor = is_torch(item)
-        if not (is_tensor or isinstance(item, np.generic)) and (found := _as_container(item)):
+        is_leaf = is_tensor or isinstance(item, np.generic)
+        if not is_leaf and (found := _as_container(item, self.may_pickle)):
             return found
         if self.copies is None:
             self.copies = {}
@@ -85,14 +115,11 @@ class Flat(Walk):
                 dtype_text(item.dtype)
                 # A structured scalar is a view of its array.
                 return VALUE, None, item.copy() if isinstance(item, np.void) else item
-            if (array := as_numpy(item, self.copies)) is not None:
-                return ARRAY, None, array
+            if (array := as_numpy(item, self.copies)) is not None and array.dtype.hasobject:
+                dtype_text(array.dtype)  # which says why not
+            return None if array is None else (ARRAY, None, array)
         except TypeError as error:
             raise RefusedError(str(error)) from None
-        raise RefusedError(
-            f"is a {type(item).__module__}.{type(item).__qualname__}, which cannot be a leaf. "
-            "Use an array, None, bool, int, float, complex, str, bytes or a NumPy scalar."
-        )
 
     def untie_tensors(self) -> tuple[list[Any], tuple[int, ...] | None]:
         # Tensors that were made apart are never the same, and are quick to tell.
@@ -100,6 +127,35 @@ class Flat(Walk):
         if len({getattr(inner, "storage", None) for inner in inners}) == len(self.leaves):
             return self.leaves, None
         return untie(self.leaves, place_of_leaf)
+
+
+def refusing(remedy: str) -> type[Flat]:
+    """A `Flat` for another process, which is not to be sent pickles."""
+    return type("Flat", (Flat,), {"__slots__": (), "leaves_process": True, "remedy": remedy})
+
+
+class Pickling(Flat):
+    """It pickles what it would otherwise refuse."""
+
+    __slots__ = ()
+    leaves_process = may_pickle = True
+
+    def dump(self, item: Any) -> Any:
+        from hal.tree import pickling  # most processes never need cloudpickle
+
+        return pickling.dump(item, pickling.Policy())
+
+    def as_object(self, item: Any, reason: str | None) -> tuple[Any, Any, Any]:
+        try:
+            return Pickled, Pickled.keys, self.dump(item)
+        except MemoryError:
+            raise
+        except Exception as error:
+            cls = type(item)
+            raise RefusedError(
+                f"is a {cls.__module__}.{cls.__qualname__}, which cannot be pickled: "
+                f"{str(error).rstrip('.')}. Leave that part out."
+            ) from None
 
 
 def place_of_leaf(leaf: Any) -> Hashable:
@@ -114,34 +170,44 @@ def _refuse_state(item: object, attributes: list[str]) -> None:
         )
 
 
-def _as_container(item: Any) -> tuple[Any, Any, Any] | None:
+def _as_container(item: Any, may_pickle: bool) -> tuple[Any, Any, Any] | None:
     cls = type(item)
-    if cls.__module__.startswith("scipy.sparse"):  # one of which is a dict
+    if f"{cls.__module__.partition('.')[0]}.{cls.__name__}".startswith(_NO_CONTAINERS):
         return None
-    if isinstance(item, Mapping):
-        entries = dict(item.items())  # iterating over a TensorDict does not give its keys
-        if hasattr(cls, "__dataclass_fields__"):
-            names = [field.name for field in dataclasses.fields(cast(Any, item))]
-            _refuse_state(
-                item, [n for n in names if n not in entries and getattr(item, n) is not None]
-            )
-        return ORDERED_DICT if cls is OrderedDict else DICT, _keys(entries), entries.values()
+    if isinstance(item, Mapping) and (isinstance(item, dict) or not _is_dataclass(cls)):
+        return _as_mapping(item)
     if isinstance(item, tuple):
-        fields = getattr(cls, "_fields", None)
-        if fields is not None:
-            _refuse_state(
-                item, [name for name in getattr(item, "__dict__", ()) if name not in fields]
-            )
-        return (TUPLE, None, item) if fields is None else (cls, _keys(fields), item)
+        if (fields := fields_of_tuple(cls)) is None:
+            return None if may_pickle and hasattr(cls, "n_fields") else (TUPLE, None, item)
+        _refuse_state(item, [name for name in getattr(item, "__dict__", ()) if name not in fields])
+        return cls, _keys(fields), item
     if isinstance(item, list):
         return LIST, None, item
-    if hasattr(cls, "__dataclass_fields__"):
+    if _is_dataclass(cls):
         names = [field.name for field in dataclasses.fields(item) if hasattr(item, field.name)]
         # What __post_init__ or a method set goes too, since neither is run on arrival.
         state = {name: getattr(item, name) for name in names} | getattr(item, "__dict__", {})
         state.pop("__orig_class__", None)
         return cls, _keys(state), state.values()
     return None
+
+
+def _as_mapping(item: Any) -> tuple[Any, Any, Any]:
+    cls, entries = type(item), dict(item.items())  # a TensorDict does not iterate over its keys
+    try:
+        keys = _keys(entries)
+    except RefusedError:
+        kind = OrderedPairs if cls is OrderedDict else Pairs
+        return kind, kind.keys, (list(entries), list(entries.values()))
+    if not _is_dataclass(cls):
+        return ORDERED_DICT if cls is OrderedDict else DICT, keys, entries.values()
+    names = [field.name for field in dataclasses.fields(item)]
+    _refuse_state(item, [n for n in names if n not in entries and getattr(item, n) is not None])
+    return cls, keys, entries.values()
+
+
+def _is_dataclass(cls: type) -> bool:
+    return hasattr(cls, "__dataclass_fields__")
 
 
 def _keys(keys: Any) -> tuple[str | int, ...]:

@@ -6,10 +6,10 @@ from itertools import accumulate, islice
 from typing import Any
 
 from hal._checks import did_you_mean
-from hal._native.terms import ARRAY, DICT, ORDERED_DICT, Node, step
+from hal._native.terms import ARRAY, DICT, ORDERED_DICT, TUPLE, Node, step
 from hal.errors import NotFoundError
+from hal.tree.kinds import Pairs, StandIn
 
-_MAPPINGS = (DICT, ORDERED_DICT)
 _MOST_HINTS = 1000
 
 
@@ -19,6 +19,10 @@ def descend(node: Node, tree: Any, path: Sequence[str | int], label: str) -> Any
         if isinstance(node, str):
             raise NotFoundError(f"{label} is {_sketch(node)}, so it has no {key!r}.")
         kind, keys, children = node
+        if isinstance(kind, type) and issubclass(kind, Pairs):
+            kind, keys, children = DICT, list(tree), children[1][2]
+        elif isinstance(kind, type) and issubclass(kind, StandIn):
+            raise NotFoundError(f"{label} is one {type(tree).__name__}, so it has no {key!r}.")
         known: Sequence[Any] = range(len(children)) if keys is None else keys
         if key not in known:
             hint = did_you_mean(str(key), map(str, islice(known, _MOST_HINTS)))
@@ -28,7 +32,7 @@ def descend(node: Node, tree: Any, path: Sequence[str | int], label: str) -> Any
         if isinstance(tree, tuple):
             tree = tree[index]
         else:
-            tree = getattr(tree, str(key)) if isinstance(kind, type) else tree[key]
+            tree = getattr(tree, str(key)) if _likeness(kind) is None else tree[key]
         node = children[index]
     return tree
 
@@ -61,10 +65,12 @@ def matching_leaves(expected: Node, found: Node, label: str) -> list[int]:
             return
         if isinstance(expected, tuple) and isinstance(found, tuple):
             (kind, keys, children), places = expected, None
-            if kind in _MAPPINGS and found[0] in _MAPPINGS and set(keys) == set(found[1]):
+            if _likeness(kind) == DICT == _likeness(found[0]) and set(keys) == set(found[1]):
                 index_of = {key: index for index, key in enumerate(found[1])}
                 places = [index_of[key] for key in keys]
-            elif (kind, keys, len(children)) == (found[0], found[1], len(found[2])):
+            elif (kind, keys, len(children)) == (found[0], found[1], len(found[2])) or (
+                _likeness(kind) == TUPLE == _likeness(found[0]) and len(children) == len(found[2])
+            ):
                 places = list(range(len(children)))
             if places is not None:
                 starts = list(accumulate(map(_count_arrays, found[2]), initial=first))
@@ -78,6 +84,13 @@ def matching_leaves(expected: Node, found: Node, label: str) -> list[int]:
     return positions
 
 
+def _likeness(kind: Any) -> str | None:
+    """The built-in container that a kind may stand in for, if any."""
+    if isinstance(kind, str):
+        return DICT if kind == ORDERED_DICT else kind
+    return DICT if issubclass(kind, dict) else TUPLE if hasattr(kind, "n_fields") else None
+
+
 def _count_arrays(node: Node) -> int:
     children = node if isinstance(node, str) else node[2]
     return children.count(ARRAY) if isinstance(children, str) else sum(map(_count_arrays, children))
@@ -86,7 +99,7 @@ def _count_arrays(node: Node) -> int:
 def _difference(expected: Node, found: Node, path: str) -> str:
     if isinstance(expected, tuple) and isinstance(found, tuple):
         kind, keys, _ = expected
-        if kind in _MAPPINGS and found[0] in _MAPPINGS:
+        if _likeness(kind) == DICT == _likeness(found[0]):
             for these, those, verb in (
                 (keys, found[1], "lacks the"),
                 (found[1], keys, "has the extra"),

@@ -44,7 +44,8 @@ class Outline:
         return build(self.node, leaves, values, maker_of)
 
 
-def encode_outline(flat: Flat) -> bytes:
+def encode_outline(flat: Flat) -> tuple[bytes, set[str]]:
+    """Return it with the forms of its classes."""
     classes: dict[type, int] = {}
     key_bytes = 0
 
@@ -64,7 +65,7 @@ def encode_outline(flat: Flat) -> bytes:
         document["classes"] = [describe_class(cls, pickled=False) for cls in classes]
     if flat.ties is not None:
         document["ties"] = flat.ties
-    return to_json(document)
+    return to_json(document), {each["form"] for each in document.get("classes", ())}
 
 
 def decode_outline(data: bytes, allow_pickle: bool) -> tuple[Outline, int, int]:

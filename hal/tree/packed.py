@@ -30,7 +30,7 @@ MALFORMED = (
 class Plan:
     """The writer's side: all that trees with the same structure, dtypes and shapes share."""
 
-    __slots__ = ("description", "layout", "sizes")
+    __slots__ = ("description", "forms", "layout", "sizes")
 
     def __init__(self, flat: Flat, specs: Iterable[Spec]) -> None:
         self.layout = Layout.of(specs)
@@ -39,7 +39,7 @@ class Plan:
         except TypeError:
             flat.check_dtypes()  # to name the leaf
             raise
-        outline = encode_outline(flat)
+        outline, self.forms = encode_outline(flat)
         self.description = outline + layout
         check_metadata(KEYS, len(self.description))
         #: Of the arrays, the outline and the layout.

@@ -1,4 +1,4 @@
-"""The classes of namedtuples and dataclasses: naming one, finding it again, making instances."""
+"""The classes of a tree's containers: naming one, finding it again, making instances."""
 
 import binascii
 import collections
@@ -13,6 +13,12 @@ from typing import Any
 
 from hal._native.terms import DICT, Maker
 from hal.errors import HalError
+from hal.tree.kinds import BY_FORM, Pickled, Registered, StandIn, registered, registered_kind
+
+#: Those that bundles of every version have. A "mapping" is a dataclass that is also a dict.
+FIRST_FORMS = ("namedtuple", "dataclass")
+_FORMS = (*FIRST_FORMS, "mapping", Registered.form, *BY_FORM)
+_NOT_INSTANTIABLE = 1 << 7
 
 # A class that its name does not lead to, such as a function's local one, is known by a token.
 _by_token: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDictionary()
@@ -26,13 +32,16 @@ def describe_class(cls: type, pickled: bool) -> dict[str, Any]:
         "form": _form(cls),
         "fields": _fields(cls),
     }
-    if _lookup(cls.__module__, cls.__qualname__) is not cls:
+    if issubclass(cls, StandIn) and not issubclass(cls, Registered):
+        return description | {"module": "", "name": ""}
+    if not issubclass(cls, Registered) and look_up(cls.__module__, cls.__qualname__) is not cls:
         description["token"] = _remember(cls, os.urandom(12).hex())
     if pickled:
-        import cloudpickle
+        from hal.tree.pickling import dumps
 
         try:
-            description["pickle"] = binascii.b2a_base64(cloudpickle.dumps(cls)).decode()
+            data = dumps(cls.unflatten if issubclass(cls, Registered) else cls)
+            description["pickle"] = binascii.b2a_base64(data).decode()
         except Exception as error:  # which matters only to a receiver that has to unpickle it
             description["unpicklable"] = str(error)
     return description
@@ -42,7 +51,7 @@ def check_class(description: Any) -> None:
     """For a description from outside."""
     module, name, form, fields = (description[key] for key in ("module", "name", "form", "fields"))
     words = module, name, description.get("token", ""), *fields
-    if form not in ("namedtuple", "dataclass") or set(map(type, words)) != {str}:
+    if form not in _FORMS or set(map(type, words)) != {str}:
         raise ValueError("a class is described wrongly")
     if b"\0" in name.encode():  # which itself refuses a lone surrogate
         raise ValueError("no class has such a name")
@@ -51,6 +60,9 @@ def check_class(description: Any) -> None:
 def check_keys(description: dict[str, Any], keys: list[str | int]) -> None:
     if description["form"] == "namedtuple" and keys != description["fields"]:
         raise ValueError("a namedtuple's keys are not its fields")
+    kind = (BY_FORM | {Registered.form: Registered}).get(description["form"])
+    if kind is not None and tuple(keys) != kind.keys:
+        raise ValueError("a container has the wrong keys")
     if len(set(keys)) != len(keys):
         raise ValueError("a key is repeated")
 
@@ -59,13 +71,23 @@ def resolve_class(description: dict[str, Any], allow_pickle: bool) -> Any:
     """Return the kind of node to build: the class itself if it is to be had, or a stand-in."""
     module, name, form, fields = (description[key] for key in ("module", "name", "form", "fields"))
 
+    if form == Pickled.form and not allow_pickle:
+        raise HalError(
+            "It holds a pickled object, and loading one can run any code. If you trust where it "
+            "came from, pass allow_pickle=True on the receiving side too."
+        )
+    if form in BY_FORM:
+        return BY_FORM[form]
+    if form == Registered.form:
+        return _find_registered(description, allow_pickle)
+
     def fits(cls: object) -> bool:
         return isinstance(cls, type) and _form(cls) == form and _fields(cls) == fields
 
     token = description.get("token")
     if token is not None and fits(cls := _by_token.get(token)):
         return cls
-    if fits(cls := _lookup(module, name)):
+    if fits(cls := look_up(module, name)):
         return cls
     if allow_pickle and fits(cls := _load(description)):
         if token is not None:
@@ -76,8 +98,13 @@ def resolve_class(description: dict[str, Any], allow_pickle: bool) -> Any:
 
 def maker_of(cls: Any, keys: Sequence[Any]) -> Maker:
     """As with pickle, no __init__ runs: it may take other arguments, or change the fields."""
+    if issubclass(cls, StandIn):
+        return cls.make  # type: ignore[no-any-return]
     if issubclass(cls, tuple):
-        return functools.partial(tuple.__new__, cls)
+        make: Maker = cls if hasattr(cls, "n_fields") else functools.partial(tuple.__new__, cls)
+        return make
+    if issubclass(cls, dict):
+        return functools.partial(_make_mapping, cls, keys)
 
     # Nor does its __new__, unless it extends a built-in type, which needs its own.
     plain = all(base is object or base.__module__ != "builtins" for base in cls.__mro__)
@@ -91,16 +118,56 @@ def maker_of(cls: Any, keys: Sequence[Any]) -> Maker:
     return make_dataclass
 
 
+def _make_mapping(cls: Any, keys: Sequence[Any], children: list[Any]) -> Any:
+    """Its fields mirror its items, and those that have none are None."""
+    base: Any = collections.OrderedDict if issubclass(cls, collections.OrderedDict) else dict
+    record, entries = base.__new__(cls), dict(zip(keys, children))
+    for key, child in entries.items():
+        base.__setitem__(record, key, child)
+    for name in _fields(cls):
+        base.__setattr__(record, name, entries.get(name))
+    return record
+
+
+def fields_of_tuple(cls: Any) -> Sequence[str] | None:
+    """Those of a namedtuple, or of a struct sequence that its items are enough to make."""
+    if not hasattr(cls, "n_fields"):
+        return getattr(cls, "_fields", None)
+    names = getattr(cls, "__match_args__", ())
+    is_whole = len(names) == cls.n_fields and not cls.__flags__ & _NOT_INSTANTIABLE
+    return names if is_whole else None
+
+
 def _form(cls: type) -> str | None:
+    if issubclass(cls, StandIn):
+        return cls.form
     if issubclass(cls, tuple):
-        return "namedtuple" if hasattr(cls, "_fields") else None
-    return "dataclass" if dataclasses.is_dataclass(cls) else None
+        return None if fields_of_tuple(cls) is None else "namedtuple"
+    if not dataclasses.is_dataclass(cls):
+        return None
+    return "mapping" if issubclass(cls, dict) else "dataclass"
 
 
 def _fields(cls: Any) -> list[str]:
+    if issubclass(cls, StandIn):
+        return list(cls.keys)
     if issubclass(cls, tuple):
-        return list(getattr(cls, "_fields"))  # noqa: B009
+        return list(fields_of_tuple(cls) or ())
     return [field.name for field in dataclasses.fields(cls)]
+
+
+def _find_registered(description: dict[str, Any], allow_pickle: bool) -> type:
+    module, name = description["module"], description["name"]
+    if (module, name) not in registered and allow_pickle:
+        loaded = _load(description)
+        if "pickle" in description:
+            return registered_kind(module, name, None, loaded)
+    if (module, name) not in registered:
+        raise HalError(
+            f"The class {module}.{name} was sent as a registered one. Call hal.register for it in "
+            "the receiving process too."
+        )
+    return registered[module, name]
 
 
 def _remember(cls: type, token: str) -> str:
@@ -110,7 +177,7 @@ def _remember(cls: type, token: str) -> str:
     return token
 
 
-def _lookup(module: str, name: str) -> Any:
+def look_up(module: str, name: str) -> Any:
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         # Not getattr: a module's __getattr__ may import things.
@@ -136,7 +203,7 @@ def _load(description: dict[str, Any]) -> Any:
             f"The class {module}.{name} could not be loaded: {type(error).__name__}: {error}. "
             "Make its module importable in this process."
         ) from error
-    return _lookup(module, name)
+    return look_up(module, name)
 
 
 @functools.lru_cache(maxsize=256)

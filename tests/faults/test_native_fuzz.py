@@ -23,7 +23,7 @@ from hal import _native
 from hal._native import envelopes, signals, values
 from hal._native.terms import ENVELOPE_BYTES, LEASE_BYTES, MalformedError
 from hal.ipc.references.carrier import ReferenceLink
-from hal.ipc.references.leaves import packer
+from hal.ipc.references.leaves import packers
 from hal.ipc.wire.signals import CALL, FAILED, HAS_PARCEL, VERSION, WITHDRAWN, trace_notice
 from hal.plugin.discovery import host_hooks
 from hal.tree.arrays import as_numpy
@@ -258,7 +258,7 @@ def test_a_link_whose_slot_is_rewritten_as_it_is_read_gives_a_tree_or_a_typed_er
         client = ReferenceLink(hooks, hooks.hal_connect(address), "a server", False)
         server = ReferenceLink(hooks, hooks.hal_accept(listener, None, 60), "a client", True, False)
         server.begins_at_once = False  # so that a ticket which has gone does not spare the reading
-        packed = packer.pack(
+        packed = packers[False].pack(
             (shared := hal.shared_array(4, "f4"), shared[::-1], TREES[10:14]), "", ()
         )
         packed.references.hand_over(is_loan=False)

@@ -13,7 +13,7 @@ import pytest
 
 from hal._native import Packed
 from hal.ipc.references.carrier import ReferenceLink
-from hal.ipc.references.leaves import packer
+from hal.ipc.references.leaves import packers
 from hal.ipc.wire.signals import TRACE, heading_of
 from support.processes import forked, status_bytes
 
@@ -165,7 +165,7 @@ def _json_in(description):
 
 def send_forged(link, kind, number, name, tree, chance):
     """Send a message with one of its parts damaged. Return what its references need kept."""
-    packed = packer.pack(tree, "tree", ())
+    packed = packers[False].pack(tree, "tree", ())
     parts, references = ["tree"] * 4 + ["header", "signal"], packed.references
     if references is not None:
         references.hand_over(is_loan=False)

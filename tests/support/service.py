@@ -112,6 +112,7 @@ class Service:
         if (child := libc.fork()) == 0:
             libc.sleep(600)
             libc._exit(0)
+        os.setpgid(child, child)  # or it would end with the worker
         Path(path).write_text(str(child))
         self.segfault()
 

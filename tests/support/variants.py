@@ -102,3 +102,9 @@ def validation_messages():
 
 def parameters(names):
     return [pytest.param(name, marks=VARIANTS[name].marks) for name in names]
+
+
+#: Narrows the `carry` fixture to the paths that take no pickles.
+without_pickles = pytest.mark.parametrize(
+    "carry", [*parameters(VARIANTS), "bundle", "record", "server"], indirect=True
+)

@@ -67,7 +67,7 @@ def connect(
     """Connect to a server, waiting up to `timeout` seconds for it to start. None waits for ever.
 
     A call with no reply `call_timeout` seconds after it was made raises CallTimeoutError.
-    `allow_pickle` lets the classes of the results' namedtuples and dataclasses be loaded.
+    `allow_pickle` lets arguments and results hold any object, if the server allows that too.
     """
     check_name("server", name)
     patience = check_timeout("timeout", timeout)

@@ -8,7 +8,6 @@ from hal.ipc.client.state cimport Call, Calls
 from hal.ipc.wire.link cimport Link, Received
 from hal.ipc.wire.slots cimport OutSlot
 
-cdef CPacker packer
 cdef double inf
 cdef int CALL, CALL_ON, PING, PONG, RESULT, WELCOME
 
@@ -19,6 +18,8 @@ cdef class Driver:
     cdef public Calls calls
     cdef public object completer, owner, refusal, fault, wake
     cdef object _lock, _known
+    cdef readonly bint allow_pickle
+    cdef CPacker _packer
     cdef Link _link
     cdef unsigned long _reader
     cdef double _since
@@ -29,6 +30,9 @@ cdef class Driver:
 
     @cython.locals(call=Call)
     cpdef submit(self, method, tuple args, dict kwargs, handle=*)
+
+    @cython.locals(call=Call)
+    cpdef Call post(self, method, tuple args, notify, bint is_watched)
 
     cpdef bint is_reentered(self) except -1
 

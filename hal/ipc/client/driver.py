@@ -32,7 +32,7 @@ from hal.ipc.client.state import (
 )
 from hal.ipc.client.text import encode_name, failure_of
 from hal.ipc.references.carrier import ReferenceLink
-from hal.ipc.references.leaves import packer
+from hal.ipc.references.leaves import packers
 from hal.ipc.references.remote import RemoteObject
 from hal.ipc.wire.link import Link, Received, failed
 from hal.ipc.wire.signals import (
@@ -57,10 +57,11 @@ HURRY_SECONDS = 0.002
 
 
 class Driver:
-    def __init__(self, timeout: float, is_shared: bool) -> None:
+    def __init__(self, timeout: float, is_shared: bool, allow_pickle: bool) -> None:
         """`is_shared` is for a named server, whose other clients' calls are not seen from here."""
         self.timeout = timeout
         self._is_shared = is_shared
+        self.allow_pickle, self._packer = allow_pickle, packers[allow_pickle]
         self.calls = Calls(CALLS_AHEAD)
         self.completer = Completer()
         #: A reference to the public object, which handles keep alive.
@@ -105,7 +106,7 @@ class Driver:
         if reply.kind == RESULT:
             return reply.tree
         try:
-            raise failure_of(reply)
+            raise failure_of(reply, self.allow_pickle)
         finally:
             reply.tree = None  # or the traceback would hold its own exception, and so the arguments
 
@@ -118,6 +119,15 @@ class Driver:
         # Any use of a lent tensor waits for the reply, and does not know to read it.
         self._leave(call, call.references is not None)
         return future
+
+    def post(
+        self, method: str, args: tuple[Any, ...], notify: Callable[[Any], None], is_watched: bool
+    ) -> Call:
+        """Start a call whose outcome goes to `notify`, perhaps twice, on whichever thread reads."""
+        call = self._request(method, args, {}, None)
+        call.notify = notify
+        self._leave(call, is_watched)
+        return call
 
     def is_reentered(self) -> bool:
         """Is this a signal handler or finalizer, with the driver held by what it interrupted?"""
@@ -135,7 +145,7 @@ class Driver:
         if kwargs:
             tree = {index: args[index] for index in range(len(args))}
             tree.update(kwargs)
-        packed = packer.pack(tree, "arguments", self._known)
+        packed = self._packer.pack(tree, "arguments", self._known)
         return Call(
             CALL if handle is None else CALL_ON, name, packed, packed.nbytes, packed.references
         )

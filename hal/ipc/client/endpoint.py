@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from hal._checks import check_timeout
 from hal._facade import Facade
-from hal.ipc.references.remote import Proxy
+from hal.ipc.references.remote import Proxy, check_attribute
+from hal.ipc.wire.signals import GET
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -43,6 +44,10 @@ class Endpoint(Facade["Supervisor"]):
         """Like `call`, but return a future, which can be awaited, once the arguments are copied."""
         return self._driver.submit(method, args, kwargs)
 
+    def get(self, name: str, /) -> Any:
+        """Return one of the object's public attributes, as a call returns its result."""
+        return self.call(GET, check_attribute(name))
+
     def close(self, timeout: float | None = None) -> None:
         """Finish the calls already made, and end a worker or leave a server. Results stay valid.
 
@@ -61,7 +66,7 @@ class Endpoint(Facade["Supervisor"]):
             self._inner.close_soon(0)
 
 
-def check_call_timeout(call_timeout: object) -> float:
-    if (timeout := check_timeout("call_timeout", call_timeout)) == 0:
-        raise ValueError("call_timeout must be more than 0 seconds, or None for no limit.")
+def check_call_timeout(seconds: object, name: str = "call_timeout") -> float:
+    if (timeout := check_timeout(name, seconds)) == 0:
+        raise ValueError(f"{name} must be more than 0 seconds, or None for no limit.")
     return timeout

@@ -14,6 +14,7 @@ CANCELLED = Received(WITHDRAWN, 0, b"", None)
 
 class _Driver(Protocol):
     completer: Completer
+    allow_pickle: bool
 
     def hurry(self, call: Call, seconds: float) -> None: ...
 
@@ -54,7 +55,7 @@ class CallFuture(Pending):
             if outcome is not CANCELLED:  # Ctrl-C stopped `cancel` once it had the ticket
                 completer.cancel(self)
         elif outcome is not CANCELLED:
-            completer.complete(self, True, failure_of(outcome))
+            completer.complete(self, True, failure_of(outcome, self._driver.allow_pickle))
 
     def _hurry(self, seconds: float) -> None:
         self._driver.hurry(self._call, seconds)

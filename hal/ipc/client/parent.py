@@ -1,9 +1,13 @@
 """The supervisor of a worker: it starts the process, and buries or replaces it."""
 
+import contextlib
 import copy
 import logging
+import math
+import time
+from collections.abc import Iterator
+from typing import Any
 
-from hal._native import Packed
 from hal.errors import CallTimeoutError, ClosedError, HalError, WorkerDiedError
 from hal.ipc.client.driver import SLICE_SECONDS, Driver
 from hal.ipc.client.process import Process, Surroundings
@@ -11,6 +15,8 @@ from hal.ipc.client.state import Call
 from hal.ipc.client.supervisor import EXIT_GRACE_SECONDS, Supervisor
 from hal.ipc.client.text import failure_of
 from hal.ipc.references.carrier import ReferenceLink
+from hal.ipc.references.leaves import packers
+from hal.ipc.wire.link import Received
 from hal.ipc.wire.signals import RESULT, START
 
 _log = logging.getLogger("hal")
@@ -24,13 +30,20 @@ _NO_RESTART = "Spawn another, or pass restart=True to have that done for you."
 class Parent(Supervisor):
     closed_text = "The worker has been closed. Spawn another."
 
-    def __init__(self, recipe: Packed, timeout: float, restart: bool) -> None:
-        super().__init__(Driver(timeout, is_shared=False))
-        self._recipe: Packed | None = recipe
+    def __init__(
+        self,
+        recipe: Any,
+        timeout: float,
+        restart: bool,
+        surroundings: Surroundings,
+        start_timeout: float = math.inf,
+    ) -> None:
+        super().__init__(Driver(timeout, is_shared=False, allow_pickle=True))
+        self._recipe, self._start_timeout = recipe, start_timeout
         self._restart = restart
         self._process: Process | None = None
         self._fruitless_starts = 0
-        self._surroundings = Surroundings()
+        self._surroundings = surroundings
 
     def _abort(self) -> None:
         super()._abort()
@@ -53,45 +66,67 @@ class Parent(Supervisor):
 
     def disown(self) -> None:
         super().disown()
-        if self._process is not None:
-            self._process.disown()
         self._process = None
 
     def _open(self) -> None:
-        assert self._recipe is not None
         process = self._process or self._launch()
-        link = None
+        deadline, link = time.monotonic() + self._start_timeout, None
         try:
             while (link := process.accept(SLICE_SECONDS)) is None:
-                self._check_still_wanted()
+                self._check_still_wanted(deadline)
             try:
-                link.send(START, 0, b"", link.write(self._recipe, None, ()))
-                while (reply := link.receive(SLICE_SECONDS)) is None:
-                    self._check_still_wanted()
-            except ClosedError:
-                self._check_still_wanted()
+                reply = self._construct(link, deadline)
+            except _HungUpError:
+                self._check_still_wanted(math.inf)
                 process.end(_DEATH_GRACE_SECONDS)
                 raise process.died("while starting") from None
             if reply.kind != RESULT:
-                raise failure_of(reply)
+                raise failure_of(reply, True)
         except BaseException as error:
             if link is not None:
                 link.close()
-            process.end(
-                0 if link is None or isinstance(error, ClosedError) else _DEATH_GRACE_SECONDS
-            )
+            is_cut_short = link is None or isinstance(error, CallTimeoutError | ClosedError)
+            process.end(0 if is_cut_short else _DEATH_GRACE_SECONDS)
+            if link is not None:
+                link.ledger.close()
             self._process = None
             raise
         if not self._restart:
             self._recipe = None
         self._adopt(link)
 
+    def _construct(self, link: ReferenceLink, deadline: float) -> Received:
+        """Tensors among the arguments are lent for as long as the constructor runs."""
+        packed, reply = packers[False].pack(self._recipe, "args", ()), None
+        references = packed.references
+        try:
+            if references is not None:
+                references.hand_over(True, by_event=True)
+            slot = link.write(packed, references, ())
+            with _hanging_up():
+                link.send(START, 0, b"", slot)
+            while reply is None:
+                self._check_still_wanted(deadline)
+                with _hanging_up():
+                    reply = link.receive(SLICE_SECONDS)
+            return reply
+        finally:
+            if references is not None:
+                if reply is None and self._process is not None:
+                    self._process.end(0)  # before anybody else may use the tensors
+                references.take_back(is_returned=reply is not None)
+
     def _launch(self) -> Process:
         self._process = process = Process(self._surroundings)
         self.pid = process.pid
         return process
 
-    def _check_still_wanted(self) -> None:
+    def _check_still_wanted(self, deadline: float) -> None:
+        if time.monotonic() > deadline:
+            raise CallTimeoutError(
+                f"Worker {self.pid} was killed, since it took longer than "
+                f"{self._start_timeout:g} s to start. If it needs more time, raise start_timeout."
+            )
         if self._aborted or (self._closing and not self.driver.survey()[1]):
             raise self._closed()
 
@@ -104,7 +139,7 @@ class Parent(Supervisor):
             if not self._aborted and not (retry and isinstance(error, WorkerDiedError)):
                 self._fruitless_starts = 0
                 failure = error
-                self.driver.fail(self.driver.queued(), lambda _: _not_replaced(failure))
+                self.driver.fail(self.driver.queued(), lambda _: self._not_replaced(failure))
 
     def _lose(self, link: ReferenceLink, error: HalError | None) -> None:
         process, driver = self._process, self.driver
@@ -146,11 +181,23 @@ class Parent(Supervisor):
             f"{self.driver.timeout:g} s. If it needs more time, raise call_timeout."
         )
 
+    def _not_replaced(self, cause: Exception) -> WorkerDiedError:
+        error = WorkerDiedError(
+            f"The worker died, and a fresh one did not start: {type(cause).__name__}: {cause} "
+            "(the next call will try again)."
+        )
+        error.__cause__ = cause
+        return error
 
-def _not_replaced(cause: Exception) -> WorkerDiedError:
-    error = WorkerDiedError(
-        f"The worker died, and a fresh one did not start: {type(cause).__name__}: {cause} "
-        "(the next call will try again)."
-    )
-    error.__cause__ = cause
-    return error
+
+class _HungUpError(Exception):
+    pass
+
+
+@contextlib.contextmanager
+def _hanging_up() -> Iterator[None]:
+    """Tell the link's ClosedError from that of a freed tensor or a closed worker."""
+    try:
+        yield
+    except ClosedError:
+        raise _HungUpError from None

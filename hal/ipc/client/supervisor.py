@@ -98,6 +98,10 @@ class Supervisor:
 
     # The policy, which runs in the supervisor's thread
 
+    def _begin(self) -> None:
+        """What `start` waits for."""
+        self._open()
+
     def _open(self) -> None:
         """Make the link, and `_adopt` it."""
         raise NotImplementedError
@@ -132,7 +136,7 @@ class Supervisor:
         try:
             try:
                 self.driver.completer.start()
-                self._open()
+                self._begin()
             except BaseException as error:
                 self._ready.put(error)
                 return

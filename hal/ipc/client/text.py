@@ -19,13 +19,13 @@ def encode_name(method: str) -> bytes:
     return name
 
 
-def failure_of(reply: Received) -> Exception:
+def failure_of(reply: Received, allow_pickle: bool) -> Exception:
     if reply.kind == FAILED:
         error: Exception = reply.tree
         return error
     try:
         if reply.kind == ERROR:
-            return rebuild_exception(reply.tree)
+            return rebuild_exception(reply.tree, allow_pickle)
     except MALFORMED:
         pass
     return CorruptDataError("A reply is neither a result nor the report of an exception.")

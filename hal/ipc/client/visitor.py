@@ -25,7 +25,7 @@ class Visitor(Supervisor):
     closed_text = "The connection has been closed. Connect again."
 
     def __init__(self, name: str, patience: float, timeout: float, allow_pickle: bool) -> None:
-        super().__init__(Driver(timeout, is_shared=True))
+        super().__init__(Driver(timeout, is_shared=True, allow_pickle=bool(allow_pickle)))
         self._name, self._allow_pickle = name, allow_pickle
         self._channel, self.pid = _find(name, patience)
 

@@ -33,12 +33,17 @@ def spawn(
     *,
     call_timeout: float | None = None,
     restart: bool = False,
+    env: Mapping[str, str | None] | None = None,
+    start_timeout: float | None = None,
 ) -> Worker:
     """Make `factory(*args, **kwargs)` in a new process, and return once it is ready for calls.
 
     A call that runs for longer than `call_timeout` seconds raises CallTimeoutError, and the worker
     is killed. With `restart`, a fresh worker takes over from a dead one, along with the calls that
     had not started. The worker ends when this process does.
+
+    `env` changes its environment: None removes a variable. A start that takes longer than
+    `start_timeout` seconds raises CallTimeoutError.
     """
     if not callable(factory):
         raise TypeError(f"spawn takes a class, or a function that makes one, not {factory!r}.")
@@ -47,10 +52,24 @@ def spawn(
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}.")
     timeout = check_call_timeout(call_timeout)
+    patience = check_call_timeout(start_timeout, "start_timeout")
+    _check_environment(env)
     host_hooks()
     # Imported here, so that a worker, which imports this package, need not pay for them.
     from hal.ipc.client.parent import Parent
+    from hal.ipc.client.process import Surroundings
     from hal.ipc.client.recipe import write_recipe
 
-    supervisor = Parent(write_recipe(factory, tuple(args), kwargs or {}), timeout, restart)
+    recipe = write_recipe(factory, tuple(args), kwargs or {}, f"{factory!r} and its arguments")
+    supervisor = Parent(recipe, timeout, restart, Surroundings(env or {}), patience)
     return Worker(supervisor, getattr(factory, "__qualname__", type(factory).__name__))
+
+
+def _check_environment(env: object) -> None:
+    if not isinstance(env, Mapping | None):
+        raise TypeError(f"env must be a dict of variables, not {type(env).__name__}.")
+    for name, value in (env or {}).items():
+        if not (isinstance(name, str) and isinstance(value, str | None)):
+            raise TypeError(f"env has {name!r}: {value!r}. A name and its value must be str.")
+        if not name or "=" in name or "\0" in name + (value or ""):
+            raise ValueError(f"env has {name!r}: {value!r}, which no environment can hold.")

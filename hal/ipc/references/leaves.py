@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from hal._facade import inner_of
+from hal._importing import import_late
 from hal._native import Packer, address_of
 from hal._native.terms import untie
 from hal.ipc.references.remote import Kept, RemoteObject, Token, token_of
 from hal.plugin import Export
 from hal.tree.arrays import Array, DeviceArray
-from hal.tree.flatten import Flat, place_of_leaf
+from hal.tree.flatten import Flat, Pickling, place_of_leaf, refusing
 from hal.tree.mappings import Mapping, mapping_of, sendable
 from hal.tree.messages import describer
 
@@ -170,8 +171,47 @@ class References:
         self.sources, self.objects, self.devices = {}, {}, []
 
 
-#: Packs a call's arguments or its result.
-packer = Packer(Flat, describer, _as_leaf, sendable, References.taken_from)
+class _ForCalls(Pickling):
+    __slots__ = ()
+    #: The origin of the process that will read it, if that is known.
+    receiver: str | None = None
+
+    def dump(self, item: Any) -> Any:
+        pickling = _pickling()
+        return pickling.dump(item, pickling.Policy(True, is_reference, share, self.receiver))
+
+
+def is_reference(item: object) -> bool:
+    return isinstance(item, _OPAQUE) or (
+        isinstance(item, DeviceArray) and hasattr(inner_of(item), "storage")
+    )
+
+
+def share(data: bytes) -> Array:
+    from hal.shared.arrays import shared_array
+
+    (array := shared_array(len(data), np.uint8))[:] = np.frombuffer(data, np.uint8)
+    return array
+
+
+def _packer_of(walk: type[Flat]) -> Packer:
+    return Packer(walk, describer, _as_leaf, sendable, References.taken_from)
+
+
+def packer_for_parent(origin: str) -> Packer:
+    return _packer_of(type("Flat", (_ForCalls,), {"__slots__": (), "receiver": origin}))
+
+
+#: Each packs a call's arguments or its result. They are by whether pickles are allowed.
+packers = {
+    False: _packer_of(refusing("To send it as a pickle, pass allow_pickle=True on both sides.")),
+    True: _packer_of(_ForCalls),
+}
+
+
+@functools.cache
+def _pickling() -> Any:
+    return import_late("hal.tree.pickling")
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 from hal._checks import check_public
 from hal._facade import Facade, inner_of
 from hal.errors import ClosedError
+from hal.ipc.wire.signals import GET
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -64,6 +65,10 @@ class RemoteObject(Facade[Token | None]):
         future: Future[Any] = self._driver.submit(method, args, kwargs, self)
         return future
 
+    def get(self, name: str, /) -> Any:
+        """Return one of the object's public attributes."""
+        return self.call(GET, check_attribute(name))
+
     def release(self) -> None:
         """Let the object go, after the calls that have been made already."""
         self._inner = self._owner = None
@@ -87,6 +92,20 @@ def token_of(handle: RemoteObject) -> Token:
     return token
 
 
+def check_attribute(name: object) -> str:
+    if not isinstance(name, str):
+        raise TypeError(f"get takes an attribute's name, not {name!r}.")
+    if name.startswith("_"):
+        raise AttributeError(f"{name!r} is private, and only public attributes may be read.")
+    return name
+
+
+class _Method(functools.partial[Any]):
+    def __bool__(self) -> bool:
+        name = self.args[0]
+        raise TypeError(f"proxy.{name} stands for a method. For an attribute, use get({name!r}).")
+
+
 class Proxy:
     __slots__ = ("_callee",)
 
@@ -96,7 +115,7 @@ class Proxy:
     def __getattr__(self, method: str) -> Callable[..., Any]:
         # Notebooks and pickle probe for private names, which must not turn into calls.
         check_public(method)
-        return functools.partial(self._callee.call, method)
+        return _Method(self._callee.call, method)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._callee.call("__call__", *args, **kwargs)

@@ -4,30 +4,41 @@ import ctypes
 import gc
 import math
 import os
-import pickle
 import signal
 import sys
 from typing import Any, NoReturn
 
 from hal.errors import ClosedError, NotFoundError
 from hal.ipc.references.carrier import ReferenceLink
+from hal.ipc.references.leaves import packer_for_parent
 from hal.ipc.server.session import Session
+from hal.ipc.wire import logs
 from hal.ipc.wire.link import Received
 from hal.ipc.wire.signals import START
 from hal.plugin.discovery import adopt_host, host_hooks
+from hal.tree.definitions import namespace_of
+from hal.tree.pickling import load
 
 _PR_SET_PDEATHSIG = 1
 
 #: What a trace calls this process, if it is a worker.
 title = ""
+#: Names the program that spawned it.
+parent_origin: str | None = None
 
 
 class _Child(Session):
     def control(self, request: Received) -> Any:
-        global title
+        global title, parent_origin
         if request.kind != START:
             return super().control(request)
-        factory, args, kwargs = pickle.loads(request.tree)
+        origin, levels, data, arrays = request.tree
+        parent_origin = origin
+        logs.adopt_levels(levels)
+        self.packer = packer_for_parent(origin)
+        #: The globals of the parent's script, which last even while none of its functions is here.
+        self._namespace = namespace_of(origin)
+        factory, args, kwargs = load(data, arrays, [])
         named = factory if hasattr(factory, "__qualname__") else type(factory)
         title = f"worker {getattr(named, '__module__', '')}.{named.__qualname__}"
         self.target = factory(*args, **kwargs)
@@ -54,7 +65,7 @@ def _exit_now(code: object) -> NoReturn:
         os._exit(code & 0xFF if isinstance(code, int) else int(code is not None))
 
 
-def main(host: str, address: str, parent: str) -> None:
+def main(host: str, address: str, parent: str, log: str) -> None:
     """The worker process's program."""
     global title
     title = "worker"
@@ -65,6 +76,7 @@ def main(host: str, address: str, parent: str) -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(line_buffering=True)  # or a crash would lose its last words
+    logs.forward(int(log))
     adopt_host(host)
     hooks = host_hooks()
     gc.freeze()  # or its first pass would go over all that has been imported
@@ -73,7 +85,7 @@ def main(host: str, address: str, parent: str) -> None:
         link = ReferenceLink(hooks, hooks.hal_connect(address), "the caller", is_server=True)
     except NotFoundError:
         return  # closed while this process was starting
-    child = _Child(link, None, stops_on_ctrl_c=False)
+    child = _Child(link, None, stops_on_ctrl_c=False, allow_pickle=True)
     try:
         child.run()
     finally:

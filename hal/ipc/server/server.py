@@ -206,7 +206,7 @@ class Server:
                 self._serve(each)
         share = self._pool.share()
         link = ReferenceLink(self._hooks, channel, "a client", True, self._allow_pickle, share)
-        self._visits[channel] = Session(link, self._target, stops_on_ctrl_c=True)
+        self._visits[channel] = Session(link, self._target, True, bool(self._allow_pickle))
         if len(self._visits) > self._max_clients:
             self._dismiss(channel, FULL, self._max_clients)
         elif not (has_room or self._reserve.fill()):

@@ -7,7 +7,7 @@ from hal._native.core cimport Packer as CPacker
 from hal.ipc.wire.link cimport Link, Received
 from hal.ipc.wire.slots cimport OutSlot
 
-cdef CPacker packer
+cdef object _GET
 cdef int CALL, CALL_ON, PING, RESULT, WITHDRAWN
 
 
@@ -17,7 +17,8 @@ cdef class Session:
     cdef public bint is_closed
     cdef Link _wire
     cdef object _resolver
-    cdef bint _stops_on_ctrl_c
+    cdef public CPacker packer
+    cdef bint _stops_on_ctrl_c, _allow_pickle
 
     @cython.locals(request=Received)
     cpdef Received receive(self, timeout)

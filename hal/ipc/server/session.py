@@ -10,17 +10,22 @@ from hal._checks import check_public
 from hal._native import Lock, Packed
 from hal.errors import CorruptDataError
 from hal.ipc.references.carrier import ReferenceLink
-from hal.ipc.references.leaves import packer
+from hal.ipc.references.leaves import packers
 from hal.ipc.wire.exceptions import describe_exception
 from hal.ipc.wire.link import Link, Received
-from hal.ipc.wire.signals import CALL, CALL_ON, ERROR, FAILED, PING, PONG, RESULT, WITHDRAWN
+from hal.ipc.wire.signals import CALL, CALL_ON, ERROR, FAILED, GET, PING, PONG, RESULT, WITHDRAWN
 from hal.tree.messages import pack
+
+_GET = sys.intern(GET)
 
 
 class Session:
     """One thread receives. Any number may answer."""
 
-    def __init__(self, link: ReferenceLink, target: object, stops_on_ctrl_c: bool) -> None:
+    def __init__(
+        self, link: ReferenceLink, target: object, stops_on_ctrl_c: bool, allow_pickle: bool
+    ) -> None:
+        self._allow_pickle, self.packer = allow_pickle, packers[allow_pickle]
         self.link, self.target = link, target
         self._wire: Link = link
         self._resolver = link.resolver
@@ -60,7 +65,7 @@ class Session:
             try:
                 if kind in (CALL, CALL_ON):
                     is_own = False
-                    packed = packer.pack(self._run(request), "result", ())
+                    packed = self.packer.pack(self._run(request), "result", ())
                     is_own = True
                     if packed.references is not None:
                         packed.references.hand_over(is_loan=False)
@@ -85,7 +90,7 @@ class Session:
             if is_written or (isinstance(error, KeyboardInterrupt) and self._stops_on_ctrl_c):
                 raise
             words = traceback.format_exception_only(error)[0].strip()
-            report = _report(error, is_own)
+            report = _report(error, is_own, self._allow_pickle)
         self._reply(ERROR, request.number, b"", report, words)
 
     def control(self, request: Received) -> Any:
@@ -106,10 +111,14 @@ class Session:
             kwargs, args = args, []
             while len(args) in kwargs:
                 args.append(kwargs.pop(len(args)))
-        if request.kind == CALL:
-            method = getattr(self.target, name)
-        else:
-            method, args = getattr(args[0], name), args[1:]
+        target = self.target
+        if request.kind != CALL:
+            target, args = args[0], args[1:]
+        if name is _GET:
+            check_public(args[0])
+            return getattr(target, args[0])
+        if not callable(method := getattr(target, name)):
+            raise TypeError(f"{name!r} is an attribute, and not a method. Use get({name!r}).")
         return method(*args) if kwargs is None else method(*args, **kwargs)
 
     def _let_go(self, request: Received) -> None:
@@ -152,8 +161,8 @@ def _method_name(encoded: bytes) -> str:
     return sys.intern(name)  # which Python looks up faster
 
 
-def _report(error: BaseException, is_own: bool) -> Packed | None:
+def _report(error: BaseException, is_own: bool, allow_pickle: bool) -> Packed | None:
     try:
-        return pack(describe_exception(error, is_own), "error")
+        return pack(describe_exception(error, is_own, allow_pickle), "error")
     except Exception:
         return None

@@ -38,7 +38,7 @@ MOST_CALLS = 224
 
 #: The flags: has the message a parcel, and is the first descriptor its slot's? The other bits are
 #: the protocol's version, since a server and its client may be of different releases.
-HAS_PARCEL, HAS_SLOT_DESCRIPTOR, VERSION = 1, 2, 2 << 2
+HAS_PARCEL, HAS_SLOT_DESCRIPTOR, VERSION = 1, 2, 3 << 2
 
 
 def heading_of(data: bytes) -> tuple[int | None, int, bytes]:
@@ -52,3 +52,7 @@ def trace_notice(key: int) -> bytes:
     signal = Signal()
     signal.flags, signal.kind, signal.number = VERSION, TRACE, key
     return signal.encode()
+
+
+#: In place of a method's name, it asks for the attribute that the argument names.
+GET = "<get>"

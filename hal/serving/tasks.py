@@ -1,0 +1,115 @@
+"""A task as the arguments of a call, and its outcome as the result. Both go as pickle would.
+
+Plain values and ordinary arrays arrive just the same without a pickle, and so they get none.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hal._native.terms import PLAIN_TYPES
+from hal.errors import HalError
+from hal.ipc.references.leaves import share
+from hal.ipc.server import child
+from hal.ipc.wire.exceptions import describe_exception, rebuild_exception
+from hal.tree import pickling
+from hal.tree.kinds import Pickled
+
+_OUTWARD = pickling.Policy(share=share)
+
+
+def describe_task(
+    function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[str, tuple[Any, ...]]:
+    """Return a method of `Runner`, and its arguments."""
+    try:
+        if not kwargs and pickling.is_bare_function(function) and all(map(_is_simple, args)):
+            return "call", (*pickling.define(function, _OUTWARD), *args)
+        return "run", tuple(pickling.dump((function, args, kwargs), _OUTWARD))
+    except MemoryError:
+        raise
+    except Exception as error:
+        raise _unsendable(function, args, kwargs, error) from error
+
+
+def outcome_of(reply: Any) -> tuple[bool, Any]:
+    """Say whether the task failed, with its exception or its result."""
+    if type(reply) is tuple:
+        try:
+            return False, Pickled.make(list(reply))
+        except (HalError, MemoryError) as error:
+            return True, error
+    return (True, _exception_of(*reply)) if type(reply) is list else (False, reply)
+
+
+def run_chunk(function: Callable[..., Any], chunk: tuple[tuple[Any, ...], ...]) -> list[Any]:
+    return [function(*args) for args in chunk]
+
+
+class Runner:
+    """The object in each of an executor's workers."""
+
+    def __init__(self, initializer: Callable[..., object] | None, args: tuple[Any, ...]) -> None:
+        self._homeward = pickling.Policy(receiver=child.parent_origin)
+        if initializer is not None:
+            initializer(*args)
+
+    def call(self, number: int, data: Any, arrays: list[Any], /, *args: Any) -> Any:
+        try:
+            return self._reply(pickling.defined(number, data, arrays)(*args))
+        except BaseException as error:
+            return self._report(error)
+
+    def run(self, *parts: Any) -> Any:
+        try:
+            function, args, kwargs = Pickled.make(list(parts))
+            return self._reply(function(*args, **kwargs))
+        except BaseException as error:
+            return self._report(error)
+
+    def _reply(self, result: Any) -> Any:
+        if _is_simple(result):
+            return result
+        try:
+            return tuple(pickling.dump(result, self._homeward))
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise TypeError(f"The task's result cannot be pickled: {error}") from error
+
+    def _report(self, error: BaseException) -> list[Any]:
+        try:
+            parts = tuple(pickling.dump(error, self._homeward))
+        except Exception:
+            parts = None
+        return [describe_exception(error, False, True), parts]
+
+
+def _is_simple(value: Any) -> bool:
+    if type(value) is np.ndarray:
+        return not value.flags.fnc and pickling.is_storable(value.dtype)
+    return type(value) in PLAIN_TYPES
+
+
+def _exception_of(report: dict[str, Any], parts: Any) -> BaseException:
+    """The exception itself, unless its pickle does not load, as is true of many."""
+    rebuilt = rebuild_exception(report, True)
+    is_lost, error = (True, None) if parts is None else outcome_of(parts)
+    if is_lost or not isinstance(error, BaseException):
+        return rebuilt
+    error.__cause__ = rebuilt.__cause__
+    error.add_note(rebuilt.__notes__[-1])
+    return error
+
+
+def _unsendable(function: Any, args: Any, kwargs: Any, error: Exception) -> TypeError:
+    parts = {"The task's function": function}
+    parts |= {f"args[{index}]": value for index, value in enumerate(args)}
+    parts |= {f"kwargs[{name!r}]": value for name, value in kwargs.items()}
+    for label, part in parts.items():
+        try:
+            pickling.dump(part, _OUTWARD)
+        except Exception:
+            return TypeError(f"{label}, a {type(part).__name__}, cannot be pickled: {error}")
+    return TypeError(f"The task cannot be pickled: {error}")

@@ -1,0 +1,108 @@
+"""Containers that stand for something else: an object's pickle, odd keys, a registered class."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+
+from hal._native.terms import PLAIN_TYPES, DeviceArray
+from hal.errors import HalError
+
+
+class StandIn:
+    """Its subclasses are the kinds of such nodes, and have no instances."""
+
+    form: ClassVar[str]
+    keys: ClassVar[tuple[str, ...]]
+
+    @classmethod
+    def make(cls, children: list[Any]) -> Any:
+        raise NotImplementedError
+
+
+class Pickled(StandIn):
+    form, keys = "pickle", ("pickle", "arrays", "buffers")
+
+    @classmethod
+    def make(cls, children: list[Any]) -> Any:
+        from hal.tree.pickling import load
+
+        try:
+            return load(*children)
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise HalError(
+                f"An object could not be unpickled: {type(error).__name__}: {error}. Its class "
+                "must be importable in this process, and able to take its own pickle."
+            ) from error
+
+
+class Pairs(StandIn):
+    """A dict that has a key which is neither a str nor an int."""
+
+    form, keys = "pairs", ("keys", "values")
+    mapping: ClassVar[Any] = dict
+
+    @classmethod
+    def make(cls, children: list[Any]) -> Any:
+        return cls.mapping(zip(*children, strict=True))
+
+
+class OrderedPairs(Pairs):
+    form, mapping = "ordered pairs", OrderedDict
+
+
+class Registered(StandIn):
+    """A subclass has the name of the class that it stands for."""
+
+    form, keys = "registered", ("tree",)
+    flatten: ClassVar[Any]
+    unflatten: ClassVar[Any]
+
+    @classmethod
+    def make(cls, children: list[Any]) -> Any:
+        try:
+            return cls.unflatten(*children)
+        except Exception as error:
+            name = type(error).__name__
+            raise HalError(f"The unflatten of {cls.__qualname__} raised {name}: {error}") from error
+
+
+BY_FORM: dict[str, type[StandIn]] = {kind.form: kind for kind in (Pickled, Pairs, OrderedPairs)}
+#: By the class, and by its module and name.
+registered: dict[Any, type[Registered]] = {}
+#: The classes that go by pickle, whatever they look like.
+kept_whole: set[type] = set()
+
+
+def register(
+    cls: type,
+    flatten: Callable[[Any], Any] | None = None,
+    unflatten: Callable[[Any], Any] | None = None,
+) -> None:
+    """Say how instances of `cls` travel in trees.
+
+    `flatten(instance)` gives a tree, and `unflatten(tree)` an instance. That needs no pickle, and
+    the receiver registers the class too. With neither, the class and its subclasses go by pickle,
+    where they would have arrived as a dict, a list, a tuple or an array.
+    """
+    if not isinstance(cls, type):
+        raise TypeError(f"register takes a class, not {cls!r}.")
+    if cls in {*PLAIN_TYPES, object, dict, list, tuple, np.ndarray} or issubclass(cls, DeviceArray):
+        raise TypeError(f"{cls.__name__} cannot be registered: trees are made of it.")
+    if flatten is None and unflatten is None:
+        registered.pop(cls, None)
+        kept_whole.add(cls)
+        return
+    if not (callable(flatten) and callable(unflatten)):
+        raise TypeError("register takes both flatten and unflatten as functions, or neither.")
+    kind = registered_kind(cls.__module__, cls.__qualname__, flatten, unflatten)
+    registered[cls] = registered[cls.__module__, cls.__qualname__] = kind
+
+
+def registered_kind(module: str, name: str, flatten: Any, unflatten: Any) -> type[Registered]:
+    members = {"flatten": staticmethod(flatten), "unflatten": staticmethod(unflatten)}
+    names = {"__module__": module, "__qualname__": name}
+    return type(name.rpartition(".")[2], (Registered,), members | names)

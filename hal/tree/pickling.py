@@ -1,0 +1,273 @@
+"""Any object, as a pickle and the arrays that were taken out of it, which travel as leaves do."""
+
+import io
+import os
+import pickle
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from hal.tree import definitions
+from hal.tree.arrays import Array, from_torch, is_torch, to_torch
+from hal.tree.definitions import Reduced
+from hal.tree.dtypes import dtype_text
+from hal.tree.mappings import mapping_of
+
+#: A smaller buffer stays in the pickle.
+_BUFFER_BYTES = 512
+#: A larger definition goes by reference, if it can.
+_SHARED_BYTES = 32 << 10
+_MOST_DEFINITIONS = 256
+
+
+class Parts(NamedTuple):
+    data: bytes
+    arrays: list[Any]
+    #: Those of pickle's own protocol, as uint8.
+    buffers: list[Any]
+
+
+class Policy(NamedTuple):
+    #: Do all arrays leave the pickle? If not, only those in shared memory do.
+    takes_all: bool = True
+    #: Says which other objects leave it as they are.
+    is_leaf: Callable[[Any], bool] | None = None
+    #: With it, a definition is pickled once. It copies a large one's bytes to shared memory.
+    share: Callable[[bytes], Array] | None = None
+    #: The origin of the process that will read it, if that is known.
+    receiver: str | None = None
+
+
+_FOR_DEFINITIONS = Policy(takes_all=False)
+
+
+def dump(value: Any, policy: Policy | None) -> Parts:
+    return _Pickler(policy).take_apart(value)
+
+
+def dumps(value: Any) -> bytes:
+    """With everything in the pickle, for `pickle.loads`."""
+    return _Pickler(None).take_apart(value).data
+
+
+def load(data: bytes, arrays: list[Any], buffers: list[Any]) -> Any:
+    if not (arrays or buffers):
+        return pickle.loads(data)
+    outer = _reading.arrays
+    try:
+        _reading.arrays = arrays
+        return pickle.loads(data, buffers=map(_as_numpy, buffers))
+    finally:
+        _reading.arrays = outer
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, policy: Policy | None) -> None:
+        self._policy, self._file = policy, io.BytesIO()
+        self._arrays: list[Any] = []
+        self._buffers: list[Any] = []
+        #: The globals of the functions that went by value: their dict, their name and their value.
+        self.used: list[tuple[dict[str, Any], str, Callable[[], Any]]] = []
+        self.globals_ref: dict[int, Any] = {}
+        self.proto = 5
+        take = _buffer_taker(self._buffers) if policy and policy.takes_all else None
+        pickle.Pickler.__init__(self, self._file, 5, buffer_callback=take)
+
+    def take_apart(self, value: Any) -> Parts:
+        self.dump(value)
+        return Parts(self._file.getvalue(), self._arrays, self._buffers)
+
+    def reducer_override(self, item: Any) -> Any:
+        cls, policy = type(item), self._policy
+        if cls is FunctionType or cls is ModuleType or issubclass(cls, type):
+            return self._reduce_code(item)
+        if policy is None:
+            return NotImplemented
+        if cls is np.ndarray:
+            return self._reduce_array(item, policy.takes_all)
+        if policy.is_leaf is not None and policy.is_leaf(item):
+            return self._leave(_leaf, item)
+        if cls.__module__ == "torch" and policy.takes_all and _is_plain_tensor(item):
+            return self._leave(_tensor, from_torch(item, {}), item.requires_grad)
+        return NotImplemented
+
+    def _reduce_array(self, array: Array, takes_all: bool) -> Any:
+        if not (takes_all or ((mapping := mapping_of(array)) and mapping.export)):
+            return NotImplemented
+        if not is_storable(array.dtype):
+            return NotImplemented
+        is_turned = array.flags.fnc
+        return self._leave(_array, array.T if is_turned else array, is_turned)
+
+    def _leave(self, find: Callable[..., Any], leaf: Any, *details: Any) -> Reduced:
+        self._arrays.append(leaf)
+        return find, (len(self._arrays) - 1, *details)
+
+    def _reduce_code(self, item: Any) -> Any:
+        policy, is_class = self._policy, isinstance(item, type)
+        receiver = policy and policy.receiver
+        if is_class and receiver and (brief := definitions.reduce_going_home(item, receiver)):
+            return brief
+        is_kept = policy and policy.share and not receiver and (is_class or is_bare_function(item))
+        if is_kept and (known := _known(item)) is not None:
+            return defined, known
+        if (reduced := self._by_value(item)) is NotImplemented or len(reduced) < 6:
+            return reduced
+        if is_kept:
+            assert policy is not None
+            return defined, define(item, policy)
+        if is_class:
+            return definitions.reduce_class(item, reduced)
+        if type(item) is FunctionType:
+            names, used = item.__globals__, definitions.globals_in(reduced)
+            self.used += [(names, name, definitions.watch(value)) for name, value in used.items()]
+            return definitions.reduce_function(item, reduced, receiver)
+        return reduced
+
+    def _by_value(self, item: Any) -> Any:
+        """A module that is being imported must go by value, or the receiver would run it too."""
+        is_module = type(item) is ModuleType
+        module = _being_imported(item.__name__ if is_module else item.__module__)
+        if module is None:
+            return NotImplemented if is_module else super().reducer_override(item)
+        reduce = self.dispatch_table[ModuleType] if is_module else super().reducer_override
+        with _registering:
+            if module.__name__ in cloudpickle.list_registry_pickle_by_value():
+                return reduce(item)
+            try:
+                cloudpickle.register_pickle_by_value(module)
+                return reduce(item)
+            finally:
+                cloudpickle.unregister_pickle_by_value(module)
+
+
+def is_bare_function(item: Any) -> bool:
+    """Such a function has no state but its globals."""
+    return type(item) is FunctionType and item.__closure__ is None
+
+
+def is_storable(dtype: np.dtype[Any]) -> bool:
+    """Does an array leaf keep all that this dtype says?"""
+    if dtype.isbuiltin == 1 and dtype.kind in "biufc":
+        return True
+    try:
+        return bool(dtype_text(dtype)) and dtype.metadata is None
+    except TypeError:
+        return False
+
+
+def _buffer_taker(buffers: list[Any]) -> Callable[[pickle.PickleBuffer], bool]:
+    def take(buffer: pickle.PickleBuffer) -> bool:
+        if not (stays := (raw := buffer.raw()).nbytes < _BUFFER_BYTES):
+            buffers.append(np.frombuffer(raw, np.uint8))
+        return stays
+
+    return take
+
+
+def _is_plain_tensor(item: Any) -> bool:
+    """torch's own pickles copy the whole storage twice."""
+    torch = sys.modules["torch"]
+    if type(item) is not torch.Tensor or not item.is_cpu or vars(item):
+        return False
+    try:
+        return bool(to_torch(np.empty(0, from_torch(item, {}).dtype), torch).dtype == item.dtype)
+    except TypeError:
+        return False
+
+
+def _being_imported(name: object) -> ModuleType | None:
+    while type(name) is str and name not in ("", "__main__"):
+        module = sys.modules.get(name)
+        if getattr(getattr(module, "__spec__", None), "_initializing", False):
+            return module
+        name = name.rpartition(".")[0]
+    return None
+
+
+# What a pickle calls as it is loaded. Stored bundles have these names.
+
+
+class _Reading(threading.local):
+    arrays: Any = ()
+
+
+def _leaf(index: int) -> Any:
+    return _reading.arrays[index]
+
+
+def _array(index: int, is_turned: bool) -> Array:
+    array = _as_numpy(_leaf(index))
+    return array.T if is_turned else array
+
+
+def _tensor(index: int, requires_grad: bool) -> Any:
+    import torch
+
+    array = _as_numpy(_leaf(index))
+    tensor = to_torch(array if array.flags.writeable else array.copy(), torch)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _as_numpy(leaf: Any) -> Array:
+    """A bundle may have been attached as torch's tensors."""
+    return from_torch(leaf, {}) if type(leaf) is not np.ndarray and is_torch(leaf) else leaf
+
+
+# A function or a class is pickled once, and each receiver loads it once.
+
+#: Its number, its pickle, and the arrays of that.
+Definition = tuple[int, Any, list[Any]]
+
+
+def define(item: Any, policy: Policy) -> Definition:
+    if (known := _known(item)) is not None:
+        return known
+    pickler = _Pickler(_FOR_DEFINITIONS)
+    data, arrays, _ = pickler.take_apart(item)
+    is_shared = policy.share is not None and len(data) > _SHARED_BYTES
+    content = policy.share(data) if policy.share and is_shared else data
+    _made[item] = (definition := (definitions.next_number(), content, arrays)), pickler.used
+    return definition
+
+
+def defined(number: int, data: Any, arrays: list[Any]) -> Any:
+    if (item := _loaded.get(number)) is None:
+        item = load(data, arrays, [])
+        for oldest in list(_loaded)[:-_MOST_DEFINITIONS]:
+            _loaded.pop(oldest, None)
+        _loaded[number] = item
+    return item
+
+
+def forget_definitions() -> None:
+    """So that a new process gets the globals as they are now, even those changed in place."""
+    _made.clear()
+
+
+def _known(item: Any) -> Definition | None:
+    definition, used = _made.get(item, (None, ()))
+    for names, name, value in used:
+        if names.get(name, _made) is not value():
+            return None
+    return definition
+
+
+def _unlock() -> None:
+    global _registering
+    _registering = threading.RLock()
+
+
+_reading = _Reading()
+_made = weakref.WeakKeyDictionary[Any, tuple[Definition, Any]]()
+_loaded: dict[int, Any] = {}
+#: cloudpickle's list of modules to pickle by value is global.
+_registering = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock)
