@@ -80,13 +80,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         pickle.Pickler.__init__(self, self._file, 5, buffer_callback=take)
 
     def take_apart(self, value: Any) -> Parts:
-        self.dump(value)
+        pickle.Pickler.dump(self, value)
         return Parts(self._file.getvalue(), self._arrays, self._buffers)
 
     def reducer_override(self, item: Any) -> Any:
         cls, policy = type(item), self._policy
         if cls is FunctionType or cls is ModuleType or issubclass(cls, type):
-            return self._reduce_code(item)
+            return NotImplemented if _goes_by_name(item) else self._reduce_code(item)
         if policy is None:
             return NotImplemented
         if cls is np.ndarray:
@@ -180,6 +180,18 @@ def _is_plain_tensor(item: Any) -> bool:
         return bool(to_torch(np.empty(0, from_torch(item, {}).dtype), torch).dtype == item.dtype)
     except TypeError:
         return False
+
+
+def _goes_by_name(item: Any) -> bool:
+    """True for most functions and classes, which this tells far sooner than cloudpickle does."""
+    name = getattr(item, "__module__", None)
+    if type(name) is not str or name == "__main__" or type(item) is ModuleType:
+        return False
+    return (
+        getattr(sys.modules.get(name), "__dict__", {}).get(item.__qualname__) is item
+        and _being_imported(name) is None
+        and not cloudpickle.list_registry_pickle_by_value()
+    )
 
 
 def _being_imported(name: object) -> ModuleType | None:
