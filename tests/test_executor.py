@@ -4,6 +4,7 @@ import asyncio
 import collections
 import concurrent.futures
 import ctypes
+import dataclasses
 import gc
 import itertools
 import json
@@ -22,8 +23,15 @@ import pytest
 import hal
 from hal.serving import cores
 from hal.testing.comparing import assert_same
+from support.interrupts import interrupted_runs
 from support.objects import Colour, Output, PickyError
-from support.processes import background_python, forked, is_running, run_python, wait_until
+from support.processes import (
+    background_python,
+    forked,
+    is_running,
+    open_descriptors,
+    wait_until,
+)
 
 PATIENCE = 60
 
@@ -234,46 +242,6 @@ def test_an_initializer_that_fails_is_the_cause_of_each_tasks_error():
         assert type(future.exception().__cause__) is ValueError
 
 
-def test_a_script_needs_no_guard_and_its_initializer_sets_its_globals(tmp_path):
-    printed = run_python("""
-        model, cache, table, scale = None, {}, np.arange(100_000), 1
-
-        def load(name):
-            global model
-            model = cache["name"] = name
-
-        class Answer:
-            def describe(self):
-                return model
-
-        def work(index):
-            cache["count"] = cache.get("count", 0) + 1
-            return model, cache["name"], cache["count"], table[index] * scale, Answer()
-
-        pool = hal.Executor(1, initializer=load, initargs=("big",))
-        results = list(pool.map(work, [5, 6]))
-        scale = 10
-        results.append(pool.submit(work, index=7).result())
-        assert [each[:4] for each in results] == [
-            ("big", "big", 1, 5), ("big", "big", 2, 6), ("big", "big", 3, 70)
-        ]
-        assert (results[0][4].describe(), cache) == (None, {})
-        table[5] = -1
-        with hal.Executor(1, initializer=load, initargs=("new",)) as other:
-            assert other.submit(work, 5).result()[3] == -10
-        pool.submit(lambda: (time.sleep(1.5), print("finished")))  # past any other call's grace
-    """)
-    assert printed == "finished\n"
-
-
-def test_a_module_can_use_a_pool_as_it_is_imported(tmp_path):
-    (tmp_path / "eager.py").write_text(
-        "import hal\nprint('imported')\ndef work(n): return n + 1\n"
-        "with hal.Executor(1) as pool: print(pool.submit(work, 1).result())"
-    )
-    assert run_python(f"sys.path.append({str(tmp_path)!r}); import eager") == "imported\n2\n"
-
-
 def test_ctrl_c_in_a_with_block_ends_the_tasks(gate):
     with background_python(f"""
         import pathlib
@@ -349,3 +317,61 @@ def test_the_default_size_honours_affinity_and_quotas(
 def test_bad_arguments_are_refused(options, error):
     with pytest.raises(error, match=next(iter(options))):
         hal.Executor(**options)
+
+
+def test_an_exception_that_resists_being_changed_fails_only_its_task(pool, shared_worker):
+    def fail():
+        @dataclasses.dataclass(frozen=True)
+        class FrozenError(Exception):
+            code: int
+
+            def __getattr__(self, name):
+                return None
+
+        raise FrozenError(3)
+
+    for future in (pool.submit(fail), shared_worker.submit("evaluate", "x()", fail)):
+        assert future.exception(PATIENCE).code == 3
+
+
+def test_large_functions_take_few_descriptors(pool):
+    before, table = open_descriptors(), bytes(50_000)
+    functions = [eval("lambda: len(table)", {"table": table}) for _ in range(100)]
+    assert {pool.submit(function).result() for function in functions} == {50_000}
+    assert open_descriptors() < before + 30
+
+
+def test_a_signal_handler_may_shut_it_down_in_the_middle_of_a_submit():
+    class Signalling:
+        @hal.plugin.hookimpl(wrapper=True)
+        def hal_send(self):
+            if threading.current_thread() is threading.main_thread():
+                signal.raise_signal(signal.SIGUSR1)
+            return (yield)
+
+    previous = signal.signal(signal.SIGUSR1, lambda *_: pool.shutdown())
+    try:
+        with hal.Executor(1) as pool:
+            pool.submit(same, 1).result()
+            with hal.plugin.wrap(Signalling()):
+                future = pool.submit(same, 2)
+            with pytest.raises(RuntimeError, match="after shutdown"):
+                pool.submit(same, 3)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+    assert future.result(0) == 2
+
+
+def test_every_future_completes_wherever_ctrl_c_comes():
+    futures = []
+    with hal.Executor(2) as pool:
+
+        def work():
+            for number in range(12):
+                futures.append(pool.submit(same, number))
+            futures[-1].cancel()
+            futures[-2].exception(PATIENCE)
+
+        assert len(list(interrupted_runs(work))) > 50
+        assert pool.submit(same, 1).result(PATIENCE) == 1
+    assert all(future.done() for future in futures)

@@ -163,3 +163,13 @@ def test_a_language_models_output_arrives_with_its_logits_and_its_cache(spawn):
 
 def test_an_executor_serves_dask_and_joblib_as_the_docs_say():
     run_python(code_of(TESTS.parent / "docs/executor.md", "py"))
+
+
+def test_a_tensorclass_arrives_usable_or_is_refused(shared_worker):
+    from support.batches import Batch
+
+    batch = Batch(x=torch.arange(3), batch_size=[3])
+    arrived = shared_worker.call("echo", batch)
+    assert (arrived.batch_size, arrived[1].x) == ((3,), 1)
+    with pytest.raises(TypeError, match="allow_pickle=True"):
+        hal.publish("batch", batch)

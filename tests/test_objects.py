@@ -11,9 +11,11 @@ import types
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from PIL import Image
 
 import hal
+from hal.cli.main import main
 from hal.testing.comparing import assert_same
 from hal.tree import kinds
 from hal.tree.mappings import mapping_of
@@ -280,3 +282,35 @@ def test_a_scripts_objects_go_by_value_and_leave_its_classes_and_globals_alone()
             assert worker.call("run", Job(5))[0] == (15, 3)
         assert (Job.made, calls) == (3, 0) and Job.run is method
     """)
+
+
+def test_odd_keys_are_matched_by_key_in_out():
+    with hal.open("shm") as device:
+        tensors = device.put({(0, 0): np.zeros(2), (0, 1): np.ones(2)})
+        out = device.get(tensors, out={(0, 1): np.empty(2), (0, 0): np.empty(2)})
+        assert (out[0, 0].sum(), out[0, 1].sum()) == (0, 2)
+        with pytest.raises(ValueError, match=r"lacks the key \(0, 0\)"):
+            device.get(tensors, out={(0, 1): np.empty(2), (9, 9): np.empty(2)})
+
+
+def test_forks_of_a_client_do_not_get_each_others_functions():
+    with hal.Server(Service(), "server", allow_pickle=True).start():
+        run_python("""
+            import warnings
+            warnings.simplefilter("ignore")
+            hal.connect("server", allow_pickle=True).call("echo", {1})
+            for function in (lambda n: n + n, lambda n: n * n):
+                if (pid := os.fork()) == 0:
+                    client = hal.connect("server", allow_pickle=True)
+                    os._exit(client.call("evaluate", "x(10)", function) != function(10))
+                assert os.waitpid(pid, 0)[1] == 0
+        """)
+
+
+def test_the_command_line_says_what_it_cannot_do_with_objects(tmp_path):
+    runner = CliRunner()
+    with hal.publish("objects", [{1}], allow_pickle=True), hal.publish("keys", {(1, 2): GRID}):
+        assert "not shown" in runner.invoke(main, ["show", "objects"]).output
+        assert "(1, 2)" in runner.invoke(main, ["show", "keys"]).output
+        saved = runner.invoke(main, ["save", "objects", str(tmp_path / "out.npz")])
+        assert (saved.exit_code, "holds objects" in saved.output) == (1, True)

@@ -272,7 +272,7 @@ def test_an_unsupported_leaf_is_refused_by_its_path(carry, leaf):
     assert_same(carry(GRID), GRID)
 
 
-@without_pickles
+@pytest.mark.parametrize("carry", ["bundle", "record", "server"], indirect=True)
 def test_a_key_that_is_no_tree_is_refused_by_its_path(carry):
     with pytest.raises(TypeError, match=r"\['inner'\]\.keys\[1\] is a builtins\.frozenset"):
         carry({"inner": {1: GRID, frozenset(): GRID}})

@@ -39,15 +39,23 @@ def test_the_arguments_of_spawn_carry_references_to_each_fresh_worker(spawn):
         worker.close(0)
 
 
+def test_more_shared_arrays_than_a_call_can_carry_still_arrive(spawn):
+    arrays = [hal.shared_array(1, "i8") for _ in range(70)]
+    assert spawn(Filler, args=arrays).get("flags") == [True] * 70
+
+
 def test_get_reads_a_public_attribute(spawn):
     worker = spawn()
     worker.call("keep", 5)
     assert worker.get("kept") == [5]
     assert worker.call("evaluate", "hal.remote(range(3))").get("stop") == 3
-    with pytest.raises(TypeError, match=r"use get\('kept'\)"):
+    with pytest.raises(TypeError, match=r"Use get\('kept'\)"):
         bool(worker.proxy.kept)
     with pytest.raises(TypeError, match=r"Use get\('kept'\)"):
         worker.proxy.kept()
+    assert worker.proxy.echo
+    with pytest.raises(TypeError, match=r"Use call\('echo'\)"):
+        worker.get("echo")
     for attempt in (lambda: worker.get("__dict__"), lambda: worker.call("<get>", "__dict__")):
         with pytest.raises(AttributeError, match="private"):
             attempt()
@@ -188,3 +196,18 @@ def test_a_workers_own_logging_still_works_and_no_line_is_shown_twice(tmp_path):
     """)
     assert printed == "parent: hello\nworker: hello\n"
     assert (tmp_path / "log").read_text() == "worker: hello\n"
+
+
+def test_a_module_that_sets_up_a_log_file_gets_each_line_once(tmp_path):
+    (tmp_path / "chatty.py").write_text(
+        "import logging\nlog = logging.getLogger('chatty')\nif not log.hasHandlers():\n"
+        "    log.addHandler(logging.FileHandler(__file__ + '.log'))\n"
+        "def work(): log.warning('hello'); return len(log.handlers)"
+    )
+    run_python(f"""
+        sys.path.append({str(tmp_path)!r})
+        import chatty
+        with hal.spawn(chatty.work) as worker:
+            assert worker.get("real") == 1
+    """)
+    assert (tmp_path / "chatty.py.log").read_text() == "hello\n"

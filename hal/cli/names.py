@@ -9,12 +9,13 @@ import click
 import numpy as np
 
 from hal._checks import did_you_mean
-from hal.cli.output import format_age, format_size, json_option, print_json, print_table, say
+from hal.cli.output import format_age, format_size, json_option, note, print_json, print_table, say
 from hal.contrib.files.leaves import Leaf, leaves_of
 from hal.errors import NotFoundError
 from hal.ipc.wire.signposts import list_names
 from hal.plugin import BundleInfo
 from hal.shared import bundles
+from hal.tree.records import NeedsCodeError
 
 _ANSWERS = {True: "yes", False: "no", None: "unknown"}
 _brief = reprlib.Repr()
@@ -40,7 +41,11 @@ def ls(as_json: bool) -> None:
 def show(name: str, as_json: bool) -> None:
     """Describe a bundle and each of its leaves, or a server."""
     info = _find(name, _listed())  # before attaching, which would count as a use
-    leaves = leaves_of(bundles.attach(name)) if info.kind == "bundle" else []
+    try:
+        leaves = leaves_of(bundles.attach(name)) if info.kind == "bundle" else []
+    except NeedsCodeError:
+        leaves = []
+        note("Its leaves are not shown, since it holds objects that only a program can load.")
     first_of: dict[int, Leaf] = {}
     documents = [_describe(leaf, first_of.setdefault(id(leaf.value), leaf)) for leaf in leaves]
     if as_json:

@@ -18,9 +18,10 @@ from hal.ipc.client.recipe import write_recipe
 from hal.plugin.discovery import host_hooks
 from hal.serving.cores import thread_settings, usable_cores
 from hal.serving.scheduler import Scheduler
-from hal.serving.tasks import Runner, describe_task, run_chunk
+from hal.serving.tasks import Habits, Runner, describe_task, run_chunk
 
 _Result = TypeVar("_Result")
+_REMEDY = "To share a lock or a queue, use a multiprocessing.Manager's; for memory, shared_array."
 
 
 class Executor(concurrent.futures.Executor):
@@ -46,8 +47,8 @@ class Executor(concurrent.futures.Executor):
         if initializer is not None and not callable(initializer):
             raise TypeError(f"initializer must be a callable, not {initializer!r}.")
         host_hooks()
-        subject = "The initializer and its arguments"
-        recipe = write_recipe(Runner, (initializer, tuple(initargs)), {}, subject)
+        arguments = initializer, tuple(initargs), Habits.of_this_process()
+        recipe = write_recipe(Runner, arguments, {}, "The initializer and its arguments", _REMEDY)
         self._scheduler = scheduler = Scheduler(allowance)
         weakref.finalize(self, scheduler.close_later).atexit = False
         scheduler.start(count, recipe, timeout, Surroundings(thread_settings(count)))
@@ -112,12 +113,18 @@ def _in_order(
     futures: "deque[Future[Any]]", later: Iterator[Future[Any]], deadline: float | None
 ) -> Iterator[Any]:
     try:
-        while futures:
-            futures.extend(itertools.islice(later, 1))
-            futures[0].exception(None if deadline is None else deadline - time.monotonic())
-            yield futures.popleft().result()  # so that nothing here keeps it
+        yield from _results(futures, later, deadline)
     finally:
         _cancel_all(futures)
+
+
+def _results(
+    futures: "deque[Future[Any]]", later: Iterator[Future[Any]], deadline: float | None
+) -> Iterator[Any]:
+    while futures:
+        futures.extend(itertools.islice(later, 1))
+        futures[0].exception(None if deadline is None else deadline - time.monotonic())
+        yield futures.popleft().result()  # so that nothing here keeps it
 
 
 def _cancel_all(futures: "deque[Future[Any]]") -> None:
@@ -133,6 +140,8 @@ def _flattened(chunks: Iterator[list[Any]]) -> Iterator[Any]:
 
 
 def _positive(name: str, count: int | None) -> int | None:
-    if count is not None and check_count(name, count) == 0:
-        raise ValueError(f"{name} must be greater than 0.")
+    if count is not None and (
+        (isinstance(count, int) and count < 0) or not check_count(name, count)
+    ):
+        raise ValueError(f"{name} must be greater than 0, not {count}.")
     return count

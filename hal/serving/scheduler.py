@@ -63,6 +63,8 @@ class Task(Pending):
         member, call = self.member, self.call
         if member is not None and call is not None:
             member.driver.hurry(call, seconds)
+        else:
+            self._scheduler.resume()
 
     def _watch(self) -> None:
         self.is_watched = True
@@ -118,11 +120,7 @@ class Scheduler:
     def finish(self, task: Task, outcome: Received) -> None:
         """It may be called twice, after Ctrl-C."""
         if task.work is not None:
-            is_failure, value = (
-                outcome_of(outcome.tree)
-                if outcome.kind == RESULT
-                else (True, failure_of(outcome, True))
-            )
+            is_failure, value = _outcome(outcome)
             if is_failure:
                 self._completer.complete(task, True, value)
             else:
@@ -143,13 +141,16 @@ class Scheduler:
 
     def withdraw(self, task: Task) -> bool:
         """Say whether it will never run."""
+        if self._is_reentered():
+            return False
         with self._lock:
             is_withdrawn = self._withdraw(task)
             self._hand_out()
         return is_withdrawn
 
     def shutdown(self, wait: bool, cancel_futures: bool) -> None:
-        if self._is_inherited:
+        if self._is_inherited or self._is_reentered():
+            self.close_later(cancel_futures)
             return
         with self._lock:
             self._is_closing = True
@@ -171,15 +172,25 @@ class Scheduler:
         for member in self._members:
             member.close_soon(0)
 
-    def close_later(self) -> None:
-        """For a finalizer, which may run while any lock is held."""
+    def close_later(self, cancel_futures: bool = False) -> None:
+        """For a finalizer or a signal handler, which may run while any lock is held."""
         self._is_closing = True
         if not (self._drained.is_set or self._is_inherited):
             with contextlib.suppress(RuntimeError):  # as the interpreter exits
-                threading.Thread(target=self.shutdown, args=(False, False)).start()
+                threading.Thread(target=self.shutdown, args=(False, cancel_futures)).start()
 
     def disown(self) -> None:
         self._is_inherited = True
+
+    def resume(self) -> None:
+        """In case Ctrl-C stopped the thread that was handing tasks out."""
+        if not self._is_reentered():
+            with self._lock:
+                self._hand_out()
+
+    def _is_reentered(self) -> bool:
+        """Is this a signal handler or a finalizer, in the middle of this thread's own work here?"""
+        return self._lock._is_owned() or any(each.driver.is_reentered() for each in self._members)
 
     def _note_fresh(self, member: Member) -> None:
         with self._lock:
@@ -191,6 +202,7 @@ class Scheduler:
     def _withdraw(self, task: Task) -> bool:
         if task.work is None or not (task.member is None or self._take_back(task)):
             return False
+        self._completer.cancel(task)  # in case Ctrl-C keeps the caller from it
         task.work = None  # for which the queue passes over it
         return True
 
@@ -208,7 +220,7 @@ class Scheduler:
     def _fill_members(self) -> None:
         queue = self._queue
         while True:
-            while queue and queue[0].work is None:
+            while queue and (queue[0].work is None or queue[0].done()):
                 queue.popleft()
             if (member := self._least_busy()) is None:
                 return
@@ -241,9 +253,7 @@ class Scheduler:
             tasks, running = member.tasks, int(member.is_ready)
             if member is not taker and len(tasks) > running and next(iter(tasks)).number < overdue:
                 waiting = list(tasks)[running:]
-                taken = [task for task in reversed(waiting) if self._take_back(task)]
-                queue.extendleft(taken)
-                if taken:
+                if sum(map(self._take_back, reversed(waiting))):
                     member.depth = 1
                     return
 
@@ -279,21 +289,19 @@ class Scheduler:
         task.member = task.work = None
 
     def _take_back(self, task: Task) -> bool:
+        """Move it to the head of the queue, unless its worker has begun it."""
         member, call = task.member, task.call
         if member is None or call is None:
             return False
         try:
             member.driver.cancel(call)
-        except BaseException as error:
-            if call.outcome is CANCELLED:
-                self._drop(task, member, error)
-            raise
-        if call.outcome is not CANCELLED:
-            return False
-        del member.tasks[task]
-        member.allowance += 1
-        task.member = task.call = None
-        return True
+        finally:
+            if is_back := call.outcome is CANCELLED:
+                del member.tasks[task]
+                member.allowance += 1
+                task.member = task.call = None
+                self._queue.appendleft(task)
+        return is_back
 
     def _give_up_if_none_starts(self, error: NotStartedError) -> None:
         """Or each task in turn would wait for an initializer that fails."""
@@ -311,6 +319,13 @@ class Scheduler:
         forget_definitions()
         self._drained.set()
         _living.discard(self)
+
+
+def _outcome(reply: Received) -> tuple[bool, Any]:
+    try:
+        return outcome_of(reply.tree) if reply.kind == RESULT else (True, failure_of(reply, True))
+    except Exception as error:  # which the user's classes may raise, and this thread must outlive
+        return True, error
 
 
 _living: set[Scheduler] = set()

@@ -3,17 +3,22 @@
 Plain values and ordinary arrays arrive just the same without a pickle, and so they get none.
 """
 
+import logging
+import os
+import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from hal._importing import import_late
 from hal._native.terms import PLAIN_TYPES
 from hal.errors import HalError
 from hal.ipc.references.leaves import share
 from hal.ipc.server import child
-from hal.ipc.wire.exceptions import describe_exception, rebuild_exception
+from hal.ipc.wire.exceptions import annotate, describe_exception, rebuild_exception
 from hal.tree import pickling
+from hal.tree.definitions import is_per_process, namespace_of
 from hal.tree.kinds import Pickled
 
 _OUTWARD = pickling.Policy(share=share)
@@ -47,11 +52,38 @@ def run_chunk(function: Callable[..., Any], chunk: tuple[tuple[Any, ...], ...]) 
     return [function(*args) for args in chunk]
 
 
+class Habits(NamedTuple):
+    """What a script counts on in a worker of ProcessPoolExecutor."""
+
+    argv: list[str]
+    #: By which a multiprocessing manager's proxies connect.
+    authkey: bytes
+    has_handlers: bool
+
+    @classmethod
+    def of_this_process(cls) -> "Habits":
+        return cls(sys.argv, bytes(_multiprocessing_self().authkey), bool(logging.root.handlers))
+
+
+def _multiprocessing_self() -> Any:
+    return import_late("multiprocessing").current_process()
+
+
 class Runner:
     """The object in each of an executor's workers."""
 
-    def __init__(self, initializer: Callable[..., object] | None, args: tuple[Any, ...]) -> None:
+    def __init__(
+        self, initializer: Callable[..., object] | None, args: tuple[Any, ...], habits: "Habits"
+    ) -> None:
+        assert child.parent_origin is not None
         self._homeward = pickling.Policy(receiver=child.parent_origin)
+        self._own_main = sys.modules["__main__"]  # which is running
+        sys.modules["__main__"] = namespace_of(child.parent_origin).module
+        sys.argv[:] = habits.argv
+        process = _multiprocessing_self()
+        process.authkey, process.name = habits.authkey, f"Worker-{os.getpid()}"
+        if habits.has_handlers:  # so that `basicConfig` does nothing, as in the parent
+            logging.root.addHandler(logging.NullHandler())
         if initializer is not None:
             initializer(*args)
 
@@ -98,13 +130,16 @@ def _exception_of(report: dict[str, Any], parts: Any) -> BaseException:
     is_lost, error = (True, None) if parts is None else outcome_of(parts)
     if is_lost or not isinstance(error, BaseException):
         return rebuilt
-    error.__cause__ = rebuilt.__cause__
-    error.add_note(rebuilt.__notes__[-1])
+    annotate(error, report, rebuilt.__cause__)
     return error
 
 
 def _unsendable(function: Any, args: Any, kwargs: Any, error: Exception) -> TypeError:
-    parts = {"The task's function": function}
+    names, code = getattr(function, "__globals__", {}), getattr(function, "__code__", None)
+    is_by_value = getattr(function, "__module__", None) == "__main__"
+    used = [name for name in code.co_names if name in names] if code and is_by_value else []
+    parts = {f"The global {name}": names[name] for name in used if not is_per_process(names[name])}
+    parts["The task's function"] = function
     parts |= {f"args[{index}]": value for index, value in enumerate(args)}
     parts |= {f"kwargs[{name!r}]": value for name, value in kwargs.items()}
     for label, part in parts.items():

@@ -19,7 +19,7 @@ from hal.plugin.discovery import host_hooks
 from hal.shared.bundles import Bundle, attach
 from hal.shared.format import HEADER_BYTES, Frame, array_parts
 from hal.tree.arrays import Array, Shape
-from hal.tree.flatten import Flat
+from hal.tree.flatten import Flat, refusing
 from hal.tree.layout import Layout, Spec, spec_of
 from hal.tree.outline import Outline
 from hal.tree.packed import Plan
@@ -29,6 +29,7 @@ _METADATA, _ARRAY, _DICT = "metadata", "array", "dict"
 _NOUNS = {_METADATA: "metadata", _ARRAY: "an array", _DICT: "a dict of arrays"}
 #: A record's tuple, its kind and its content.
 _FRAME_ITEMS = 3
+_Stored = refusing()
 
 
 class _Extent(NamedTuple):
@@ -173,7 +174,7 @@ class BundleWriter:
 
     def _prepare(self, kind: str, content: Any) -> tuple[Flat, Layout, bytes, _Extent]:
         self._check_open()
-        flat = Flat(content, kind)
+        flat = _Stored(content, kind)
         node = flat.node
         is_flat_dict = isinstance(content, Mapping) and set(node[2]) <= {ARRAY}
         if not (

@@ -102,7 +102,7 @@ class Flat(Walk):
     def _as_known(self, item: Any) -> tuple[Any, Any, Any] | None:
         is_tensor = is_torch(item)
         is_leaf = is_tensor or isinstance(item, np.generic)
-        if not is_leaf and (found := _as_container(item, self.may_pickle)):
+        if not is_leaf and (found := _as_container(item, self)):
             return found
         if self.copies is None:
             self.copies = {}
@@ -129,7 +129,7 @@ class Flat(Walk):
         return untie(self.leaves, place_of_leaf)
 
 
-def refusing(remedy: str) -> type[Flat]:
+def refusing(remedy: str = "") -> type[Flat]:
     """A `Flat` for another process, which is not to be sent pickles."""
     return type("Flat", (Flat,), {"__slots__": (), "leaves_process": True, "remedy": remedy})
 
@@ -170,15 +170,17 @@ def _refuse_state(item: object, attributes: list[str]) -> None:
         )
 
 
-def _as_container(item: Any, may_pickle: bool) -> tuple[Any, Any, Any] | None:
+def _as_container(item: Any, flat: Flat) -> tuple[Any, Any, Any] | None:
     cls = type(item)
     if f"{cls.__module__.partition('.')[0]}.{cls.__name__}".startswith(_NO_CONTAINERS):
         return None
+    if getattr(cls, "_is_tensorclass", False):
+        return None
     if isinstance(item, Mapping) and (isinstance(item, dict) or not _is_dataclass(cls)):
-        return _as_mapping(item)
+        return _as_mapping(item, flat.leaves_process)
     if isinstance(item, tuple):
         if (fields := fields_of_tuple(cls)) is None:
-            return None if may_pickle and hasattr(cls, "n_fields") else (TUPLE, None, item)
+            return None if flat.may_pickle and hasattr(cls, "n_fields") else (TUPLE, None, item)
         _refuse_state(item, [name for name in getattr(item, "__dict__", ()) if name not in fields])
         return cls, _keys(fields), item
     if isinstance(item, list):
@@ -192,11 +194,13 @@ def _as_container(item: Any, may_pickle: bool) -> tuple[Any, Any, Any] | None:
     return None
 
 
-def _as_mapping(item: Any) -> tuple[Any, Any, Any]:
+def _as_mapping(item: Any, leaves_process: bool) -> tuple[Any, Any, Any]:
     cls, entries = type(item), dict(item.items())  # a TensorDict does not iterate over its keys
     try:
         keys = _keys(entries)
     except RefusedError:
+        if not leaves_process:
+            return ORDERED_DICT if cls is OrderedDict else DICT, tuple(entries), entries.values()
         kind = OrderedPairs if cls is OrderedDict else Pairs
         return kind, kind.keys, (list(entries), list(entries.values()))
     if not _is_dataclass(cls):

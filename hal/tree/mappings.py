@@ -10,6 +10,8 @@ import numpy as np
 
 from hal.tree.arrays import Array
 
+#: How many one message can refer to.
+MOST_MAPPINGS = 64
 #: Numbers all memory that may be shared with another process, a device's too.
 next_serial = itertools.count().__next__
 

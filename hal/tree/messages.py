@@ -12,7 +12,7 @@ from hal._native.terms import DICT, Maker, MalformedError
 from hal._native.walking import contain
 from hal.tree.arrays import to_torch
 from hal.tree.dtypes import dtype_from_text, dtype_text
-from hal.tree.flatten import Flat
+from hal.tree.flatten import Flat, refusing
 from hal.tree.packed import MALFORMED
 from hal.tree.records import check_class, check_keys, describe_class, maker_of, resolve_class
 from hal.tree.text import from_json, to_json
@@ -48,7 +48,7 @@ def _refuse_tensors(flat: Flat, known: object) -> None:
     raise TypeError(f"{flat.label} has a tensor, which only a call's arguments and result can.")
 
 
-_plain_packer = Packer(Flat, describer, None, {}, _refuse_tensors)
+_plain_packer = Packer(refusing(), describer, None, {}, _refuse_tensors)
 
 
 def pack(tree: Any, label: str) -> Packed:

@@ -1,13 +1,15 @@
 """Any object, as a pickle and the arrays that were taken out of it, which travel as leaves do."""
 
+import functools
 import io
+import marshal
 import os
 import pickle
 import sys
 import threading
 import weakref
 from collections.abc import Callable
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -17,13 +19,16 @@ from hal.tree import definitions
 from hal.tree.arrays import Array, from_torch, is_torch, to_torch
 from hal.tree.definitions import Reduced
 from hal.tree.dtypes import dtype_text
-from hal.tree.mappings import mapping_of
+from hal.tree.mappings import MOST_MAPPINGS, mapping_of
 
 #: A smaller buffer stays in the pickle.
 _BUFFER_BYTES = 512
 #: A larger definition goes by reference, if it can.
 _SHARED_BYTES = 32 << 10
 _MOST_DEFINITIONS = 256
+_CACHED_FUNCTION = type(functools.cache(len))
+#: In a pickle, it stands for the script's names for all that came before it.
+ALIASES = type("Aliases", (), {})()
 
 
 class Parts(NamedTuple):
@@ -39,7 +44,7 @@ class Policy(NamedTuple):
     #: Says which other objects leave it as they are.
     is_leaf: Callable[[Any], bool] | None = None
     #: With it, a definition is pickled once. It copies a large one's bytes to shared memory.
-    share: Callable[[bytes], Array] | None = None
+    share: Callable[[bytes], Array | bytes] | None = None
     #: The origin of the process that will read it, if that is known.
     receiver: str | None = None
 
@@ -72,8 +77,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._policy, self._file = policy, io.BytesIO()
         self._arrays: list[Any] = []
         self._buffers: list[Any] = []
-        #: The globals of the functions that went by value: their dict, their name and their value.
-        self.used: list[tuple[dict[str, Any], str, Callable[[], Any]]] = []
+        self._mappings: set[object] = set()
+        #: For each function that went by value, whether its globals are still as they were.
+        self.checks: list[Callable[[], bool]] = []
         self.globals_ref: dict[int, Any] = {}
         self.proto = 5
         take = _buffer_taker(self._buffers) if policy and policy.takes_all else None
@@ -87,10 +93,16 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         cls, policy = type(item), self._policy
         if cls is FunctionType or cls is ModuleType or issubclass(cls, type):
             return NotImplemented if _goes_by_name(item) else self._reduce_code(item)
+        if (reduce := _REDUCERS.get(cls)) is not None:
+            return reduce(item)
+        if cls.__module__ == "multiprocessing.connection":
+            raise TypeError("a multiprocessing connection means nothing in another process")
         if policy is None:
             return NotImplemented
         if cls is np.ndarray:
             return self._reduce_array(item, policy.takes_all)
+        if item is ALIASES:
+            return definitions.reduce_aliases(self.memo.copy())
         if policy.is_leaf is not None and policy.is_leaf(item):
             return self._leave(_leaf, item)
         if cls.__module__ == "torch" and policy.takes_all and _is_plain_tensor(item):
@@ -98,8 +110,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return NotImplemented
 
     def _reduce_array(self, array: Array, takes_all: bool) -> Any:
-        if not (takes_all or ((mapping := mapping_of(array)) and mapping.export)):
-            return NotImplemented
+        if not takes_all:
+            mapping = mapping_of(array)
+            if not (mapping and mapping.export) or len(self._mappings | {mapping}) > MOST_MAPPINGS:
+                return NotImplemented
+            self._mappings.add(mapping)
         if not is_storable(array.dtype):
             return NotImplemented
         is_turned = array.flags.fnc
@@ -125,8 +140,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if is_class:
             return definitions.reduce_class(item, reduced)
         if type(item) is FunctionType:
-            names, used = item.__globals__, definitions.globals_in(reduced)
-            self.used += [(names, name, definitions.watch(value)) for name, value in used.items()]
+            self.checks.append(definitions.watch_globals(item, reduced))
             return definitions.reduce_function(item, reduced, receiver)
         return reduced
 
@@ -145,6 +159,25 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 return reduce(item)
             finally:
                 cloudpickle.unregister_pickle_by_value(module)
+
+
+def _reduce_cached_function(function: Any) -> Any:
+    module, name = (getattr(function, each, "") for each in ("__module__", "__qualname__"))
+    if module != "__main__" and "<" not in name and _being_imported(module) is None:
+        return NotImplemented
+    return _cached, (function.__wrapped__, function.cache_parameters())
+
+
+def _reduce_cached_property(member: Any) -> Reduced:
+    return functools.cached_property, (member.func,), {"attrname": member.attrname}
+
+
+#: For what cloudpickle cannot send, or sends without the name of its file.
+_REDUCERS: dict[type, Callable[[Any], Any]] = {
+    CodeType: lambda code: (marshal.loads, (marshal.dumps(code),)),
+    _CACHED_FUNCTION: _reduce_cached_function,
+    functools.cached_property: _reduce_cached_property,
+}
 
 
 def is_bare_function(item: Any) -> bool:
@@ -227,6 +260,10 @@ def _tensor(index: int, requires_grad: bool) -> Any:
     return tensor.requires_grad_() if requires_grad else tensor
 
 
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
 def _as_numpy(leaf: Any) -> Array:
     """A bundle may have been attached as torch's tensors."""
     return from_torch(leaf, {}) if type(leaf) is not np.ndarray and is_torch(leaf) else leaf
@@ -242,16 +279,16 @@ def define(item: Any, policy: Policy) -> Definition:
     if (known := _known(item)) is not None:
         return known
     pickler = _Pickler(_FOR_DEFINITIONS)
-    data, arrays, _ = pickler.take_apart(item)
+    data, arrays, _ = pickler.take_apart((item, ALIASES))
     is_shared = policy.share is not None and len(data) > _SHARED_BYTES
     content = policy.share(data) if policy.share and is_shared else data
-    _made[item] = (definition := (definitions.next_number(), content, arrays)), pickler.used
+    _made[item] = (definition := (definitions.next_number(), content, arrays)), pickler.checks
     return definition
 
 
 def defined(number: int, data: Any, arrays: list[Any]) -> Any:
     if (item := _loaded.get(number)) is None:
-        item = load(data, arrays, [])
+        item, _ = load(data, arrays, [])
         for oldest in list(_loaded)[:-_MOST_DEFINITIONS]:
             _loaded.pop(oldest, None)
         _loaded[number] = item
@@ -264,16 +301,17 @@ def forget_definitions() -> None:
 
 
 def _known(item: Any) -> Definition | None:
-    definition, used = _made.get(item, (None, ()))
-    for names, name, value in used:
-        if names.get(name, _made) is not value():
+    definition, checks = _made.get(item, (None, ()))
+    for is_current in checks:
+        if not is_current():
             return None
     return definition
 
 
-def _unlock() -> None:
+def _begin_afresh() -> None:
     global _registering
     _registering = threading.RLock()
+    forget_definitions()
 
 
 _reading = _Reading()
@@ -282,4 +320,4 @@ _loaded: dict[int, Any] = {}
 #: cloudpickle's list of modules to pickle by value is global.
 _registering = threading.RLock()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock)
+    os.register_at_fork(after_in_child=_begin_afresh)

@@ -25,6 +25,10 @@ _by_token: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDictionar
 _tokens: "weakref.WeakKeyDictionary[type, str]" = weakref.WeakKeyDictionary()
 
 
+class NeedsCodeError(HalError):
+    """A tree cannot be built without a pickle, or a class that has not been registered."""
+
+
 def describe_class(cls: type, pickled: bool) -> dict[str, Any]:
     description: dict[str, Any] = {
         "module": cls.__module__,
@@ -72,7 +76,7 @@ def resolve_class(description: dict[str, Any], allow_pickle: bool) -> Any:
     module, name, form, fields = (description[key] for key in ("module", "name", "form", "fields"))
 
     if form == Pickled.form and not allow_pickle:
-        raise HalError(
+        raise NeedsCodeError(
             "It holds a pickled object, and loading one can run any code. If you trust where it "
             "came from, pass allow_pickle=True on the receiving side too."
         )
@@ -84,10 +88,13 @@ def resolve_class(description: dict[str, Any], allow_pickle: bool) -> Any:
     def fits(cls: object) -> bool:
         return isinstance(cls, type) and _form(cls) == form and _fields(cls) == fields
 
+    cls: Any
     token = description.get("token")
     if token is not None and fits(cls := _by_token.get(token)):
         return cls
-    if fits(cls := look_up(module, name)):
+    # In an executor's worker, the name may lead to a script's class that has been defined anew.
+    is_sent = allow_pickle and "pickle" in description and look_up(module, "__hal_namespace__")
+    if not is_sent and fits(cls := look_up(module, name)):
         return cls
     if allow_pickle and fits(cls := _load(description)):
         if token is not None:
@@ -163,7 +170,7 @@ def _find_registered(description: dict[str, Any], allow_pickle: bool) -> type:
         if "pickle" in description:
             return registered_kind(module, name, None, loaded)
     if (module, name) not in registered:
-        raise HalError(
+        raise NeedsCodeError(
             f"The class {module}.{name} was sent as a registered one. Call hal.register for it in "
             "the receiving process too."
         )

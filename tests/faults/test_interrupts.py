@@ -200,8 +200,8 @@ def test_ctrl_c_ends_a_wait_and_all_then_closes(name, tmp_path, ctrl_c_soon):
     wait_until(lambda: set(threading.enumerate()) <= before)
 
 
-#: Python runs signal handlers on the main thread alone, and these run on a supervisor's.
-NEVER_INTERRUPTED = {"Parent._open", "Supervisor._run"}
+#: Python runs signal handlers on the main thread alone, and these run on threads of plughal's own.
+NEVER_INTERRUPTED = {"Inlet._run", "Parent._construct", "Parent._open", "Supervisor._run"}
 
 
 def unguarded_jumps(source):

@@ -38,7 +38,9 @@ class Core:
 
     def __init__(self, exports):
         vars(self).update({name: exports[name] for name in _native.__all__})
-        self.Flat = type("Flat", (self.Walk,), {**vars(Flat), "unusual": _unusual})
+        self.Flat = type(
+            "Flat", (self.Walk,), {**vars(Flat), "unusual": _unusual, "leaves_process": True}
+        )
         self.packer = self.Packer(self.Flat, describer, None, {}, None)
         self.interpreter = Interpreter(allow_pickle=False)
         self.interpreter.torch = Torch

@@ -17,6 +17,7 @@ from hal.contrib.files.stored import Progress, Writer, byte_pieces
 from hal.errors import AlreadyExistsError
 from hal.shared.bundles import attach
 from hal.tree.arrays import Array
+from hal.tree.records import NeedsCodeError
 
 _WRITERS: dict[str, Callable[[dict[str, Array], dict[str, str] | None], Writer]] = {
     ".safetensors": safetensors.writer,
@@ -42,7 +43,13 @@ def save_bundle(
         raise ValueError(f"{path} names no format. End it with one of {', '.join(_WRITERS)}.")
     if not replace and os.path.lexists(path):
         raise _taken(path)
-    tree, metadata = attach(name), None
+    try:
+        tree, metadata = attach(name), None
+    except NeedsCodeError:
+        raise ValueError(
+            f"Bundle {name!r} holds objects, which these files cannot. Attach it in a program, and "
+            "save its arrays from there."
+        ) from None
     has_room = suffix == ".safetensors" and isinstance(tree, dict)
     if has_room and safetensors.is_metadata(tree.get(METADATA)):
         metadata = tree.pop(METADATA)

@@ -8,20 +8,25 @@ import numpy as np
 
 from hal.ipc.references.leaves import is_reference
 from hal.tree import pickling
-from hal.tree.definitions import ORIGIN
+from hal.tree.definitions import own_origin
 
 #: A restart needs the arguments as they were, so only references are left out of the pickle.
 _POLICY = pickling.Policy(takes_all=False, is_leaf=is_reference)
 
 
 def write_recipe(
-    factory: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any], subject: str
+    factory: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    subject: str,
+    remedy: str,
 ) -> tuple[Any, ...]:
     """Return the tree of a START message."""
     pickling.forget_definitions()
-    remedy = "Open files, locks and the like in the constructor instead."
-    data, arrays, _ = pickled((factory, args, dict(kwargs)), subject, remedy, _POLICY)
-    return ORIGIN, _log_levels(), np.frombuffer(data, np.uint8), arrays
+    data, arrays, _ = pickled(
+        (factory, args, dict(kwargs), pickling.ALIASES), subject, remedy, _POLICY
+    )
+    return own_origin(), _log_levels(), np.frombuffer(data, np.uint8), arrays
 
 
 def pickled(

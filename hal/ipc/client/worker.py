@@ -60,7 +60,10 @@ def spawn(
     from hal.ipc.client.process import Surroundings
     from hal.ipc.client.recipe import write_recipe
 
-    recipe = write_recipe(factory, tuple(args), kwargs or {}, f"{factory!r} and its arguments")
+    remedy = "Open files, locks and the like in the constructor instead."
+    recipe = write_recipe(
+        factory, tuple(args), kwargs or {}, f"{factory!r} and its arguments", remedy
+    )
     supervisor = Parent(recipe, timeout, restart, Surroundings(env or {}), patience)
     return Worker(supervisor, getattr(factory, "__qualname__", type(factory).__name__))
 

@@ -6,6 +6,7 @@ the message's arrays, and its details. `ledger` adds what a link needs, and `res
 
 import functools
 import math
+import weakref
 from collections.abc import Container, Hashable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -19,7 +20,7 @@ from hal.ipc.references.remote import Kept, RemoteObject, Token, token_of
 from hal.plugin import Export
 from hal.tree.arrays import Array, DeviceArray
 from hal.tree.flatten import Flat, Pickling, place_of_leaf, refusing
-from hal.tree.mappings import Mapping, mapping_of, sendable
+from hal.tree.mappings import MOST_MAPPINGS, Mapping, mapping_of, sendable
 from hal.tree.messages import describer
 
 # A worker that never sees a tensor need not import `hal.device`.
@@ -34,7 +35,9 @@ ARRAY, FROZEN, TENSOR, KEPT, HANDLE, EXPORT = range(6)
 #: What it may lie in.
 BUNDLE, SHARED, DEVICE = range(3)
 
-_MOST_MAPPINGS = 64
+#: Each takes a descriptor.
+_MOST_SHARED_DEFINITIONS = 16
+_shared_definitions = weakref.WeakValueDictionary[int, Any]()
 _PLACEHOLDER = np.empty(0, np.uint8)
 
 
@@ -120,12 +123,12 @@ class References:
             return False
         number = mapping.serial
         if number not in self.sources:
-            has_room = len(self.sources) < _MOST_MAPPINGS
+            has_room = len(self.sources) < MOST_MAPPINGS
             export = mapping.export() if has_room and number not in known else None
             if export is None and not (has_room and number in known):
                 if not (mapping.is_constant or has_room):
                     raise ValueError(
-                        f"A call can carry {_MOST_MAPPINGS} shared arrays and bundles, with any "
+                        f"A call can carry {MOST_MAPPINGS} shared arrays and bundles, with any "
                         "number of views of each. Make one large array, and pass parts of it."
                     )
                 if not array.flags.writeable:
@@ -187,10 +190,13 @@ def is_reference(item: object) -> bool:
     )
 
 
-def share(data: bytes) -> Array:
+def share(data: bytes) -> Array | bytes:
     from hal.shared.arrays import shared_array
 
+    if len(_shared_definitions) >= _MOST_SHARED_DEFINITIONS:
+        return data
     (array := shared_array(len(data), np.uint8))[:] = np.frombuffer(data, np.uint8)
+    _shared_definitions[id(array)] = array
     return array
 
 

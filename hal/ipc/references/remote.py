@@ -102,8 +102,9 @@ def check_attribute(name: object) -> str:
 
 class _Method(functools.partial[Any]):
     def __bool__(self) -> bool:
-        name = self.args[0]
-        raise TypeError(f"proxy.{name} stands for a method. For an attribute, use get({name!r}).")
+        if self.func(GET, name := self.args[0], True):
+            return True
+        raise TypeError(f"proxy.{name} is an attribute, and not a method. Use get({name!r}).")
 
 
 class Proxy:

@@ -38,7 +38,7 @@ class _Child(Session):
         self.packer = packer_for_parent(origin)
         #: The globals of the parent's script, which last even while none of its functions is here.
         self._namespace = namespace_of(origin)
-        factory, args, kwargs = load(data, arrays, [])
+        factory, args, kwargs, _ = load(data, arrays, [])
         named = factory if hasattr(factory, "__qualname__") else type(factory)
         title = f"worker {getattr(named, '__module__', '')}.{named.__qualname__}"
         self.target = factory(*args, **kwargs)

@@ -115,8 +115,7 @@ class Session:
         if request.kind != CALL:
             target, args = args[0], args[1:]
         if name is _GET:
-            check_public(args[0])
-            return getattr(target, args[0])
+            return _attribute(target, *args)
         if not callable(method := getattr(target, name)):
             raise TypeError(f"{name!r} is an attribute, and not a method. Use get({name!r}).")
         return method(*args) if kwargs is None else method(*args, **kwargs)
@@ -159,6 +158,15 @@ class Session:
 def _method_name(encoded: bytes) -> str:
     check_public(name := encoded.decode())
     return sys.intern(name)  # which Python looks up faster
+
+
+def _attribute(target: object, name: str, asks_if_callable: bool = False) -> Any:
+    check_public(name)
+    if asks_if_callable:
+        return callable(getattr(target, name, len))
+    if getattr(value := getattr(target, name), "__self__", None) is target:
+        raise TypeError(f"{name!r} is a method, and not an attribute. Use call({name!r}).")
+    return value
 
 
 def _report(error: BaseException, is_own: bool, allow_pickle: bool) -> Packed | None:

@@ -105,18 +105,26 @@ def rebuild_exception(report: dict[str, Any], allow_pickle: bool = False) -> Exc
     if error is None:
         error = RemoteError(_message_of(report))
     if isinstance(error, RemoteError):
-        error.remote_type = report["type"]
-    error.remote_traceback = report["traceback"]
-    error.add_note(f"\nRaised in the worker:\n{report['traceback'].rstrip()}")
-    if report["cause"] is not None:
-        error.__cause__ = rebuild_exception(report["cause"], allow_pickle)
+        vars(error)["remote_type"] = report["type"]
+    cause = report["cause"] and rebuild_exception(report["cause"], allow_pickle)
+    vars(error)["remote_traceback"] = report["traceback"]
+    annotate(error, report, cause)
     rebuilt: Exception = error
     return as_own(rebuilt) if report["own"] else rebuilt
 
 
+def annotate(error: BaseException, report: dict[str, Any], cause: BaseException | None) -> None:
+    """Past its class's own methods, since it may be frozen."""
+    notes = vars(error).get("__notes__")
+    note = f"\nRaised in the worker:\n{report['traceback'].rstrip()}"
+    vars(error)["__notes__"] = [*notes, note] if isinstance(notes, list) else [note]
+    if cause is not None:
+        BaseException.__setattr__(error, "__cause__", cause)
+
+
 def as_own(error: Exception) -> Exception:
     """Turn a RemoteError that stands for one of plughal's errors into that error."""
-    module, _, name = getattr(error, "remote_type", "").rpartition(".")
+    module, _, name = vars(error).get("remote_type", "").rpartition(".")
     if module != errors.__name__ or name not in errors.__all__:
         return error
     own: Exception = getattr(errors, name)(str(error).partition(": ")[2])
@@ -153,7 +161,7 @@ def _as_itself(report: dict[str, Any], allow_pickle: bool) -> Exception | None:
     for key, value in report["attributes"].items():
         if _is_attribute(key):
             with contextlib.suppress(Exception):
-                setattr(error, key, _unpickled(value, allow_pickle))
+                BaseException.__setattr__(error, key, _unpickled(value, allow_pickle))
     if not is_builtin:
         vars(error)["_report"] = report, allow_pickle
     return error
@@ -177,6 +185,7 @@ def _with_remote(cls: type[Exception]) -> type[Exception]:
         return rebuild_exception, vars(error)["_report"]
 
     members = {"_origin": cls, "__str__": describe, "__reduce__": reduce}
+    members["__setattr__"] = BaseException.__setattr__  # `contextlib` sets a traceback
     if issubclass(RemoteError, cls):
         return type("RemoteError", (RemoteError,), members | {"__module__": errors.__name__})
     members |= {"__module__": cls.__module__, "__qualname__": cls.__qualname__}

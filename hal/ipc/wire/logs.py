@@ -27,21 +27,31 @@ class _Forwarder(logging.Handler):
             if record.exc_info and not record.exc_text:
                 record.exc_text = logging.Formatter().formatException(record.exc_info)
             fields = vars(record) | {"msg": record.getMessage(), "args": None, "exc_info": None}
-            is_shown = any(map(_is_terminal, _handlers_of(record)))
-            data = f"{json.dumps([fields, is_shown], default=str, skipkeys=True)}\n".encode()
-            while data:
-                data = data[os.write(self._descriptor, data) :]
+            written = list(filter(None, map(_destination, _handlers_of(record))))
+            data = f"{json.dumps([fields, written], default=str, skipkeys=True)}\n".encode()
+            self._write(data)
         except BrokenPipeError:
             pass
         except Exception:
             self.handleError(record)
+
+    def _write(self, data: bytes) -> None:
+        while data:
+            data = data[os.write(self._descriptor, data) :]
+
+
+class _Unseen(list[logging.Handler]):
+    """Handlers that `hasHandlers` does not count, so that a module still adds its own."""
+
+    def __bool__(self) -> bool:
+        return False
 
 
 def forward(descriptor: int) -> None:
     """In the worker. The handler is above the root logger, so that `basicConfig` still works."""
     os.set_inheritable(descriptor, False)
     logging.root.parent = logging.Logger("parent")
-    logging.root.parent.addHandler(_Forwarder(descriptor))
+    logging.root.parent.handlers = _Unseen([_Forwarder(descriptor)])
 
 
 def adopt_levels(levels: dict[str, int]) -> None:
@@ -97,17 +107,17 @@ class Inlet:
             os.close(reader)
 
 
-def _handle(fields: dict[str, Any], is_shown: bool) -> None:
-    """`is_shown` means that a handler in the worker has written it to the same terminal."""
+def _handle(fields: dict[str, Any], written: list[str]) -> None:
+    """`written` is where the worker's own handlers have put it."""
     record = logging.makeLogRecord(fields)
     logger = logging.getLogger(record.name)
     if logger.disabled or logger.manager.disable >= record.levelno or not logger.filter(record):
         return
-    if not is_shown:
+    if not written:
         logger.callHandlers(record)
         return
     for handler in _handlers_of(record):
-        if not _is_terminal(handler):
+        if _destination(handler) not in written:
             handler.handle(record)
 
 
@@ -120,6 +130,7 @@ def _handlers_of(record: logging.LogRecord) -> list[logging.Handler]:
     return found
 
 
-def _is_terminal(handler: logging.Handler) -> bool:
+def _destination(handler: logging.Handler) -> str | None:
     stream = getattr(handler, "stream", None)
-    return stream is not None and stream in (sys.stderr, sys.stdout)
+    is_terminal = stream is not None and stream in (sys.stderr, sys.stdout)
+    return "terminal" if is_terminal else getattr(handler, "baseFilename", None)

@@ -54,5 +54,6 @@ def trace_notice(key: int) -> bytes:
     return signal.encode()
 
 
-#: In place of a method's name, it asks for the attribute that the argument names.
+#: In place of a method's name, it asks for the attribute that the argument names or, with a
+#: second argument, whether that can be called.
 GET = "<get>"
