@@ -21,6 +21,8 @@ from hal.serving.scheduler import Scheduler
 from hal.serving.tasks import Habits, Runner, describe_task, run_chunk
 
 _Result = TypeVar("_Result")
+#: With so many tasks to come, `map` lets results gather: being woken costs more than a brief task.
+_MANY_TASKS, _GATHER_SECONDS = 100, 0.001
 _REMEDY = "To share a lock or a queue, use a multiprocessing.Manager's; for memory, shared_array."
 
 
@@ -123,6 +125,8 @@ def _results(
 ) -> Iterator[Any]:
     while futures:
         futures.extend(itertools.islice(later, 1))
+        if len(futures) > _MANY_TASKS and not futures[0].done():
+            time.sleep(_GATHER_SECONDS)
         futures[0].exception(None if deadline is None else deadline - time.monotonic())
         yield futures.popleft().result()  # so that nothing here keeps it
 

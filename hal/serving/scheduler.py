@@ -55,6 +55,9 @@ class Task(Pending):
         member, call = self.member, self.call
         return not (self.done() or member is None or call is None) and member.driver.has_begun(call)
 
+    def is_wanted(self) -> bool:
+        return self.work is not None and not self.done()
+
     def settle(self, outcome: Received) -> None:
         if outcome is not CANCELLED:
             self._scheduler.finish(self, outcome)
@@ -135,6 +138,8 @@ class Scheduler:
                 member.finished_at = now
                 if member.allowance <= 0 and not member.tasks:
                     member.retire()
+                elif len(member.tasks) > member.depth // 2 and outcome.kind == RESULT:
+                    return  # several at a time cost less to hand out
             if isinstance(outcome.tree, NotStartedError):
                 self._give_up_if_none_starts(outcome.tree)
             self._hand_out()
@@ -220,13 +225,22 @@ class Scheduler:
     def _fill_members(self) -> None:
         queue = self._queue
         while True:
-            while queue and (queue[0].work is None or queue[0].done()):
+            while queue and not queue[0].is_wanted():
                 queue.popleft()
             if (member := self._least_busy()) is None:
                 return
             if member.is_ready and (queue or not member.tasks):
                 self._rescue(member)
             if not queue:
+                return
+            self._send(queue[0], member)
+            if len(queue) > CALLS_AHEAD * len(self._members):  # enough for all
+                self._top_up(member)
+
+    def _top_up(self, member: Member) -> None:
+        queue, calls = self._queue, member.driver.calls
+        for _ in range(int(min(member.depth - len(member.tasks), member.allowance))):
+            if not (queue and queue[0].is_wanted() and member.is_ready and calls.may_send_new()):
                 return
             self._send(queue[0], member)
 

@@ -29,9 +29,12 @@ def describe_task(
 ) -> tuple[str, tuple[Any, ...]]:
     """Return a method of `Runner`, and its arguments."""
     try:
-        if not kwargs and pickling.is_bare_function(function) and all(map(_is_simple, args)):
-            return "call", (*pickling.define(function, _OUTWARD), *args)
-        return "run", tuple(pickling.dump((function, args, kwargs), _OUTWARD))
+        if not pickling.is_bare_function(function):
+            return "run", (None, *pickling.dump((function, args, kwargs), _OUTWARD))
+        definition = pickling.define(function, _OUTWARD)
+        if not kwargs and all(map(_is_simple, args)):
+            return "call", (*definition, *args)
+        return "run", (definition, *pickling.dump((None, args, kwargs), _OUTWARD))
     except MemoryError:
         raise
     except Exception as error:
@@ -93,9 +96,11 @@ class Runner:
         except BaseException as error:
             return self._report(error)
 
-    def run(self, *parts: Any) -> Any:
+    def run(self, definition: pickling.Definition | None, /, *parts: Any) -> Any:
         try:
+            known = None if definition is None else pickling.defined(*definition)
             function, args, kwargs = Pickled.make(list(parts))
+            function = function if known is None else known
             return self._reply(function(*args, **kwargs))
         except BaseException as error:
             return self._report(error)

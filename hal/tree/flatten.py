@@ -25,7 +25,7 @@ from hal._native.terms import (
 from hal._native.walking import place_of
 from hal.tree.arrays import as_numpy, from_torch, is_torch
 from hal.tree.dtypes import dtype_text
-from hal.tree.kinds import OrderedPairs, Pairs, Pickled, kept_whole, registered
+from hal.tree.kinds import OrderedPairs, Pairs, Pickled, kept_whole, pickling, registered
 from hal.tree.nodes import array_path
 from hal.tree.records import fields_of_tuple
 
@@ -141,9 +141,7 @@ class Pickling(Flat):
     leaves_process = may_pickle = True
 
     def dump(self, item: Any) -> Any:
-        from hal.tree import pickling  # most processes never need cloudpickle
-
-        return pickling.dump(item, pickling.Policy())
+        return pickling().dump(item, pickling().Policy())
 
     def as_object(self, item: Any, reason: str | None) -> tuple[Any, Any, Any]:
         try:

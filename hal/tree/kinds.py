@@ -1,13 +1,21 @@
 """Containers that stand for something else: an object's pickle, odd keys, a registered class."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
 
+from hal._importing import import_late
 from hal._native.terms import PLAIN_TYPES, DeviceArray
 from hal.errors import HalError
+
+
+@functools.cache
+def pickling() -> Any:
+    """The module, which a process that sends only arrays never needs."""
+    return import_late("hal.tree.pickling")
 
 
 class StandIn:
@@ -26,10 +34,8 @@ class Pickled(StandIn):
 
     @classmethod
     def make(cls, children: list[Any]) -> Any:
-        from hal.tree.pickling import load
-
         try:
-            return load(*children)
+            return pickling().load(*children)
         except MemoryError:
             raise
         except Exception as error:

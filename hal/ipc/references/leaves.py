@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from hal._facade import inner_of
-from hal._importing import import_late
 from hal._native import Packer, address_of
 from hal._native.terms import untie
 from hal.ipc.references.remote import Kept, RemoteObject, Token, token_of
 from hal.plugin import Export
 from hal.tree.arrays import Array, DeviceArray
 from hal.tree.flatten import Flat, Pickling, place_of_leaf, refusing
+from hal.tree.kinds import pickling
 from hal.tree.mappings import MOST_MAPPINGS, Mapping, mapping_of, sendable
 from hal.tree.messages import describer
 
@@ -180,8 +180,7 @@ class _ForCalls(Pickling):
     receiver: str | None = None
 
     def dump(self, item: Any) -> Any:
-        pickling = _pickling()
-        return pickling.dump(item, pickling.Policy(True, is_reference, share, self.receiver))
+        return pickling().dump(item, pickling().Policy(True, is_reference, share, self.receiver))
 
 
 def is_reference(item: object) -> bool:
@@ -213,11 +212,6 @@ packers = {
     False: _packer_of(refusing("To send it as a pickle, pass allow_pickle=True on both sides.")),
     True: _packer_of(_ForCalls),
 }
-
-
-@functools.cache
-def _pickling() -> Any:
-    return import_late("hal.tree.pickling")
 
 
 @functools.cache
