@@ -34,7 +34,7 @@ def run(pool_class, paths):
         seconds = time.perf_counter() - start
         print(f"{pool_class.__name__}: {len(paths)} images in {seconds:.2f} s (checksum {total})")
 
-        futures = [pool.submit(decode, path) for path in ["crash", *paths[:9]]]
+        futures = [pool.submit(decode, path) for path in [*paths[:9], "crash"]]
         lost = sum(future.exception() is not None for future in futures)
         print(f"  One task of {len(futures)} segfaulted, and {lost} failed.")
 
