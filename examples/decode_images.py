@@ -10,7 +10,7 @@ import ctypes
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -37,6 +37,11 @@ def run(pool_class, paths):
         futures = [pool.submit(decode, path) for path in [*paths[:9], "crash"]]
         lost = sum(future.exception() is not None for future in futures)
         print(f"  One task of {len(futures)} segfaulted, and {lost} failed.")
+        try:
+            pool.submit(decode, paths[0]).result()
+            print("  The pool goes on.")
+        except BrokenExecutor:
+            print("  The pool is broken.")
 
 
 def make_pictures(folder):

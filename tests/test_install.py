@@ -109,7 +109,7 @@ def test_the_graph_example_runs(python, tmp_path):
 def test_the_pool_example_survives_a_segfault(python, tmp_path):
     printed = run(python, ROOT / "examples/decode_images.py", cwd=tmp_path)
     assert len(set(re.findall(r"60 images in .* \(checksum (\d+)\)", printed))) == 1
-    assert printed.endswith("One task of 10 segfaulted, and 1 failed.\n")
+    assert printed.endswith("One task of 10 segfaulted, and 1 failed.\n  The pool goes on.\n")
 
 
 def test_the_code_in_the_docs_runs(python, tmp_path):
