@@ -242,3 +242,5 @@ def test_torch_shares_a_tensors_memory_through_dlpack(dtype):
 def test_a_damaged_message_cannot_make_a_tensor_of_read_only_memory():
     with hal.publish("weights", np.arange(8)), pytest.raises(MalformedError, match="read-only"):
         Interpreter(allow_pickle=False).torch(hal.attach("weights"))
+    with pytest.raises(MalformedError, match="no array"):
+        Interpreter(allow_pickle=False).torch(hal.remote(1))

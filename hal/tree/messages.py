@@ -89,8 +89,9 @@ class Interpreter:
             if not self._allow_pickle:
                 return array
             import torch  # type: ignore[no-redef]
-        if not array.flags.writeable:  # a bundle's, which torch would let its user write
-            raise MalformedError("a torch tensor lies in read-only memory")
+        # torch would let its user write to a bundle.
+        if type(array) is not np.ndarray or not array.flags.writeable:
+            raise MalformedError("a torch tensor is read-only, or no array at all")
         try:
             return to_torch(array, torch)
         except MALFORMED as error:
