@@ -8,6 +8,7 @@ import threading
 import pytest
 
 import hal
+from hal.ipc.wire.exceptions import describe_exception, rebuild_exception
 from support.objects import Colour, MissingError, PickyError
 
 
@@ -100,3 +101,9 @@ def passed_on(error):
 
     with hal.Server(Relay(), "relay").start(), hal.connect("relay") as client:
         return client.submit("fail").exception()
+
+
+@pytest.mark.parametrize("key", ["type", "text", "traceback"])
+def test_a_damaged_report_is_refused_at_once_and_not_when_it_is_printed(key):
+    with pytest.raises(ValueError, match="damaged"):
+        rebuild_exception(describe_exception(MissingError("gone")) | {key: {"a": 1}})

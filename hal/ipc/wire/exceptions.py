@@ -101,6 +101,8 @@ def _describe_value(value: Any, allow_pickle: bool) -> tuple[Any, bytes | None]:
 
 
 def rebuild_exception(report: dict[str, Any], allow_pickle: bool = False) -> Exception:
+    if {type(report[key]) for key in ("type", "text", "traceback")} != {str}:
+        raise ValueError("the report of an exception is damaged")
     error: Any = _as_itself(report, allow_pickle)
     if error is None:
         error = RemoteError(_message_of(report))
