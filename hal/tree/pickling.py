@@ -58,7 +58,7 @@ def dump(value: Any, policy: Policy | None) -> Parts:
 
 def dumps(value: Any) -> bytes:
     """With everything in the pickle, for `pickle.loads`."""
-    return _Pickler(None).take_apart(value).data
+    return dump(value, None).data
 
 
 def load(data: bytes, arrays: list[Any], buffers: list[Any]) -> Any:
@@ -140,7 +140,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if is_class:
             return definitions.reduce_class(item, reduced)
         if type(item) is FunctionType:
-            self.checks.append(definitions.watch_globals(item, reduced))
+            if policy is _FOR_DEFINITIONS:  # no other pickle is kept
+                self.checks.append(definitions.watch_globals(item, reduced))
             return definitions.reduce_function(item, reduced, receiver)
         return reduced
 
@@ -280,8 +281,7 @@ def define(item: Any, policy: Policy) -> Definition:
         return known
     pickler = _Pickler(_FOR_DEFINITIONS)
     data, arrays, _ = pickler.take_apart((item, ALIASES))
-    is_shared = policy.share is not None and len(data) > _SHARED_BYTES
-    content = policy.share(data) if policy.share and is_shared else data
+    content = policy.share(data) if policy.share and len(data) > _SHARED_BYTES else data
     _made[item] = (definition := (definitions.next_number(), content, arrays)), pickler.checks
     return definition
 
