@@ -148,9 +148,9 @@ def many_clients(rounds: int) -> None:
     together = statistics.median(sum(each) for _, each in turns) / seconds
     print(f"\n### 4 KiB echoes a second: {alone:,.0f} by one client, {together:,.0f} by 16\n")
     share = statistics.median(sum(each) / one for one, each in turns)
-    verdict(share >= 0.7, f"{share:.0%} of one client's throughput", "70%")
+    verdict(share >= 1, f"{share:.0%} of one client's throughput", "100%")
     fairness = statistics.median(min(each) / max(each) for _, each in turns)
-    verdict(fairness >= 0.5, f"the slowest makes {fairness:.0%} of the fastest's calls", "fair")
+    verdict(fairness >= 0.8, f"the slowest makes {fairness:.0%} of the fastest's calls", "80%")
 
 
 def isolated_uploads(rounds: int) -> None:

@@ -32,6 +32,23 @@ def check_count(name: str, count: Any) -> int:
     return number
 
 
+def check_positive(name: str, count: Any) -> int:
+    if (number := check_count(name, count)) < 1:
+        raise ValueError(f"{name} must be 1 or more, not {count}.")
+    return number
+
+
+def check_limit(name: str, count: Any) -> float:
+    """Return a count, with infinity for None."""
+    return math.inf if count is None else check_count(name, count)
+
+
+def check_call_timeout(seconds: object, name: str = "call_timeout") -> float:
+    if (timeout := check_timeout(name, seconds)) == 0:
+        raise ValueError(f"{name} must be more than 0 seconds, or None for no limit.")
+    return timeout
+
+
 def check_name(noun: str, name: object) -> None:
     if not isinstance(name, str):
         raise TypeError(f"A {noun}'s name must be a str, not {type(name).__name__}.")

@@ -12,6 +12,7 @@ __all__ = [
     "KernelError",
     "NotFoundError",
     "OutOfMemoryError",
+    "OverloadedError",
     "RemoteError",
     "WorkerDiedError",
 ]
@@ -66,6 +67,12 @@ class WorkerDiedError(HalError):
 
     #: As in `subprocess`: the exit code, or minus the signal's number. None if unknown.
     returncode: int | None = None
+    #: Had the call begun? If not, it had no effect, and is safe to make again.
+    started: bool = False
+
+
+class OverloadedError(HalError):
+    """A call was refused, since `max_queued` calls are waiting already. It has not run."""
 
 
 class CallTimeoutError(HalError, TimeoutError):

@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-from math import inf
 
 import pytest
 from hypothesis import settings
@@ -12,7 +11,6 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 from hal.ipc.client import state
 from hal.ipc.client.state import WINDOW_BYTES, Call, Calls
 
-TIMEOUT = 3
 picks = st.integers(0, 11)
 
 
@@ -22,7 +20,6 @@ class Wish:
 
     call: Call
     nbytes: int
-    deadline: float
     has_loan: bool
     wants_telling: bool
     is_watched: bool
@@ -30,6 +27,12 @@ class Wish:
     told: list = dataclasses.field(default_factory=list)
     loans_ended: int = 0
     runs: int = 0
+    #: For a stream: the parts after the first, and what it ended with.
+    parts: list | None = None
+    ending: object = None
+
+    def is_open(self):
+        return self.parts is not None and self.ending is None
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,6 +44,7 @@ class Message:
     nbytes: int = 0
     is_ping: bool = False
     has_begun: bool = False
+    is_stream: bool = False
     #: It never arrived, or its reply was read and dropped.
     is_lost: bool = False
 
@@ -56,11 +60,14 @@ class Client(RuleBasedStateMachine):
     def connect(self, ahead):
         self.calls, self.ahead, self.threads = Calls(ahead), ahead, 1
         self.wishes, self.waiting, self.wire = [], [], []
-        self.numbers, self.now, self.has_link = itertools.count(1), 0, True
+        self.numbers, self.has_link = itertools.count(1), True
         self.owes_ping, self.awaited_ping = False, None
 
+    def window(self):
+        return [message for message in self.wire if not message.is_stream]
+
     def has_room(self):
-        count, nbytes = len(self.wire), sum(message.nbytes for message in self.wire)
+        count, nbytes = len(self.window()), sum(message.nbytes for message in self.window())
         if self.owes_ping or self.awaited_ping:
             return False
         return count < self.threads + self.ahead and (
@@ -79,6 +86,8 @@ class Client(RuleBasedStateMachine):
     def settle(self, wish, outcome):
         if wish is not None and wish.outcome is None:
             wish.outcome = outcome
+        elif wish is not None and wish.is_open():
+            wish.ending = outcome
 
     def begin(self, message):
         if message.wish and not message.has_begun:
@@ -125,8 +134,8 @@ class Client(RuleBasedStateMachine):
         has_loan, wants_telling, is_watched = flags
         for nbytes in sizes:
             call = Call(0, b"method", "arguments", nbytes, "loan" if has_loan else None)
-            self.wishes.append(wish := Wish(call, nbytes, self.now + TIMEOUT, *flags))
-            call.deadline, call.notify = wish.deadline, wish.told.append if wants_telling else None
+            self.wishes.append(wish := Wish(call, nbytes, *flags))
+            call.notify = wish.told.append if wants_telling else None
             if self.has_link and self.calls.may_send_new():
                 assert self.has_room()
                 self.send(wish)
@@ -141,7 +150,7 @@ class Client(RuleBasedStateMachine):
     def watch(self, pick):
         for wish in choose(self.wishes, pick):
             self.calls.watch(wish.call)
-            wish.is_watched = True
+            wish.is_watched = not wish.parts
 
     @precondition(wanted)
     @rule(pick=picks, withdraws=st.booleans())
@@ -150,15 +159,23 @@ class Client(RuleBasedStateMachine):
             self.give_up(wish, "cancelled", withdraws)
             self.give_up(wish, "cancelled again")
 
-    @precondition(wanted)
-    @rule()
-    def let_time_pass(self):
-        self.now += 1
-        late = [wish for wish in self.wanted() if wish.deadline <= self.now]
-        soonest = min((wish.deadline for wish in self.wanted() if wish not in late), default=inf)
-        assert self.calls.overdue(self.now) == ([wish.call for wish in late], soonest)
-        for wish in late:
-            self.give_up(wish, "timed out")
+    @precondition(lambda self: any(wish.is_open() for wish in self.wishes))
+    @rule(pick=picks, closes=st.booleans())
+    def read_stream(self, pick, closes):
+        for wish in choose([wish for wish in self.wishes if wish.is_open()], pick):
+            if closes:
+                self.give_up(wish, "closed")
+            elif wish.parts:
+                assert wish.call.inflow.parts.popleft() == wish.parts.pop(0)
+
+    @precondition(lambda self: self.waiting)
+    @rule(pick=picks)
+    def move_to_another_peer(self, pick):
+        for wish in choose(self.waiting, pick):
+            self.calls.release(wish.call)
+            self.waiting.remove(wish)
+            self.wishes.remove(wish)
+            Calls(1).queue(wish.call)
 
     # The driver
 
@@ -185,7 +202,7 @@ class Client(RuleBasedStateMachine):
     @rule()
     def ping(self):
         self.wire.append(ping := Message(next(self.numbers), None, is_ping=True))
-        self.calls.send_ping(Call(1, b"", "arguments", 0, None), ping.number, ping)
+        self.calls.send_aside(Call(1, b"", "arguments", 0, None), ping.number, ping, True)
         if self.owes_ping:
             self.owes_ping, self.awaited_ping = False, ping
 
@@ -194,7 +211,7 @@ class Client(RuleBasedStateMachine):
     def deliver(self):
         by_call = {wish.call: wish for wish in self.wishes}
         for call in list(self.calls.undelivered):
-            if call.references is not None and call.state is not state.ABANDONED:
+            if call.references is not None and call.slot is None:
                 assert all(message.wish is not by_call[call] for message in self.wire)
                 by_call[call].loans_ended += 1
             if call.notify is not None:
@@ -222,10 +239,14 @@ class Client(RuleBasedStateMachine):
     def run(self, pick, sends_part):
         for message in choose(self.arrived(), pick):
             self.begin(message)
-            if sends_part:
-                is_wanted = message.wish in self.wanted()
-                heard = self.calls.hear_part(message.number)
-                assert heard is (message.wish.call if is_wanted else None)
+            if sends_part and (wish := message.wish) is not None:
+                is_wanted, part = wish in self.wanted() or wish.is_open(), object()
+                heard = self.calls.hear_part(message.number, part)
+                assert heard is (wish.call if is_wanted else None)
+                if is_wanted:
+                    wish.parts = [*wish.parts, part] if message.is_stream else []
+                    wish.outcome, wish.is_watched = wish.outcome or part, False
+                message.is_stream = True
 
     @precondition(arrived)
     @rule(pick=picks, is_lost=st.sampled_from([False, False, False, True]))
@@ -237,7 +258,7 @@ class Client(RuleBasedStateMachine):
                 self.doubt()
             else:
                 self.answer(message, f"reply {message.number}")
-                assert self.calls.hear_part(message.number) is None
+                assert self.calls.hear_part(message.number, "a late part") is None
                 assert self.calls.answer(message.number, "a second reply") is None
 
     @precondition(lambda self: any(message.is_ping for message in self.wire))
@@ -275,14 +296,18 @@ class Client(RuleBasedStateMachine):
         assert list(self.calls.queued) == [wish.call for wish in self.waiting]
         in_flight = [(number, call.slot) for number, call in self.calls.in_flight.items()]
         assert in_flight == [(message.number, message) for message in self.wire]
-        watched = {wish.call for wish in self.wanted() if wish.is_watched}
+        hopeful = [wish for wish in self.wishes if wish.outcome is None or wish.is_open()]
+        watched = {wish.call for wish in hopeful if wish.is_watched}
+        assert self.calls.is_awaited(streams_count=True) == bool(hopeful)
+        load = len(self.waiting) + sum(message.wish is not None for message in self.window())
+        assert self.calls.load() == load
         assert set(self.calls.watched) == watched
         assert self.calls.is_awaited() == bool(self.wanted())
         assert self.calls.is_busy() == bool(self.wire or self.waiting or self.owes_ping)
 
     @invariant()
     def the_window_is_used_and_never_exceeded(self):
-        assert sum(not message.is_ping for message in self.wire) <= self.threads + self.ahead
+        assert sum(not message.is_ping for message in self.window()) <= self.threads + self.ahead
         assert self.calls.may_send_new() == (self.has_room() and not self.waiting)
         assert (self.calls.next_to_send() is not None) == (self.has_room() and bool(self.waiting))
 
@@ -295,6 +320,9 @@ class Client(RuleBasedStateMachine):
         sent = {message.wish for message in self.wire}
         for wish in self.wishes:
             assert wish.call.outcome == wish.outcome
+            if wish.parts is not None:
+                inflow = wish.call.inflow
+                assert (list(inflow.parts), inflow.ending) == (wish.parts, wish.ending)
             assert (wish.call.slot is not None) == (wish in sent)
             assert wish.call.packed is None or wish in self.waiting
             is_untold = wish.wants_telling and wish.outcome and not wish.told
@@ -318,6 +346,7 @@ class Client(RuleBasedStateMachine):
             assert wish.told == [wish.outcome] * wish.wants_telling
             assert wish.loans_ended == wish.has_loan
             assert wish.runs <= 1
+            assert not wish.is_open()
 
 
 TestClient = Client.TestCase
@@ -326,7 +355,7 @@ TestClient.settings = settings(max_examples=150, stateful_step_count=40)
 EVENTS = {
     "queue": lambda calls, call: calls.queue(call),
     "send": lambda calls, call: calls.send(call, 1, "slot"),
-    "part": lambda calls, call: calls.hear_part(1),
+    "part": lambda calls, call: calls.hear_part(1, "part"),
     "answer": lambda calls, call: calls.answer(1, "reply"),
     "recall": lambda calls, call: calls.recall(call, True),
     "give_up": lambda calls, call: calls.give_up(call, "cancelled"),
@@ -368,6 +397,8 @@ def test_an_event_leads_on_or_leaves_everything_as_it_was(history, event, result
             EVENTS[event](calls, call)
     else:
         EVENTS[event](calls, call)
+    if (history, event) == ("send part", "part"):
+        assert list(call.inflow.parts) == ["part"]
     if result in ("-", "refused"):
         assert everything() == before
     else:

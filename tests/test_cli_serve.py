@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import hal
+from hal._facade import inner_of
 from hal.testing.comparing import assert_same
 from support.processes import wait_until
 from test_cli import COMMAND, invoke, refusal
@@ -102,7 +103,7 @@ def test_it_serves_a_class_from_the_working_directory_and_stops_cleanly_on_sigte
 def servers(monkeypatch):
     """The servers that the command has made, each of which returns at once."""
     made = []
-    monkeypatch.setattr(hal.Server, "run", lambda server: made.append(server))
+    monkeypatch.setattr(hal.Server, "run", lambda server: made.append(inner_of(server)))
     return made
 
 
@@ -121,7 +122,7 @@ def test_the_class_and_the_server_get_their_options(servers):
     result = invoke("serve", "shop.front:Greeter", "--name", "n", *options)
     assert f"Serving shop.front:Greeter as 'n', in process {os.getpid()}" in result.stdout
     [server] = servers
-    assert (server._target.words, server._threads, server._allow_pickle) == (["hi", "hi"], 3, True)
+    assert (server._target.words, server._options) == (["hi", "hi"], (3, 128, 0, True))
 
 
 @pytest.mark.parametrize("target", ["ready", "make", "lifespan"])

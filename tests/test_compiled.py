@@ -34,11 +34,11 @@ def built():
 def test_the_setting_chooses_the_core(built, monkeypatch):
     assert hal.compiled is (os.environ.get("HAL_COMPILED") != "0")
     code = """
-        import hal.ipc.client.driver, hal.ipc.server.child, plughal_shm
+        import hal.ipc.client.dispatcher, hal.ipc.server.child, plughal_shm
         ours = [each for name, each in sys.modules.items() if name.startswith(("hal", "plughal"))]
         print(hal.compiled, sum(each.__file__.endswith(".so") for each in ours))
     """
-    for setting, printed in (("0", "False 0\n"), ("1", "True 7\n")):
+    for setting, printed in (("0", "False 0\n"), ("1", "True 11\n")):
         monkeypatch.setenv("HAL_COMPILED", setting)
         assert run_python(code) == printed
 

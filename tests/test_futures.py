@@ -13,8 +13,8 @@ import pytest
 
 import hal
 from hal._facade import inner_of
-from hal.ipc.client.driver import REST_SECONDS
 from hal.ipc.client.supervisor import Supervisor
+from hal.ipc.client.upkeep import REST_SECONDS
 from hal.plugin import hookimpl, wrap
 from support.interrupts import interrupted_runs
 from support.processes import run_python, wait_until
@@ -37,7 +37,7 @@ def stand_back(worker):
     def is_resting():
         worker.submit("sleep", 0.001).result()
         time.sleep(0.002)
-        return inner_of(worker).is_resting
+        return inner_of(worker).members[0].is_resting
 
     wait_until(is_resting)
 
@@ -56,7 +56,7 @@ def hurried(spawn, monkeypatch):
 
     monkeypatch.setattr(Supervisor, "is_resting", False, raising=False)
     monkeypatch.setattr(Supervisor, "_nap", nap_longer)
-    monkeypatch.setattr("hal.ipc.client.driver.HURRY_SECONDS", 60)
+    monkeypatch.setattr("hal.ipc.client.dispatcher.HURRY_SECONDS", 60)
 
     def start(**options):
         worker = spawn(**options)
@@ -150,7 +150,7 @@ def test_a_signal_handler_may_use_the_worker_during_a_long_wait_for_a_future(tmp
             {in_handler}
             print("handled")
         def interrupt():
-            wait_until(lambda: worker._driver.calls.watched and future._latch)
+            wait_until(lambda: worker._dispatcher.drivers[0].calls.watched and future._latch)
             time.sleep(0.2)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
         signal.signal(signal.SIGUSR1, handler)

@@ -151,8 +151,8 @@ def test_calls_that_are_stuck_on_some_threads_leave_the_connection_the_rest(tmp_
             for _ in range(2):
                 stuck = [client.submit("block", str(tmp_path)) for _ in range(8)]
                 assert {type(future.exception()) for future in stuck} == {hal.CallTimeoutError}
-            client._driver.timeout = 60  # so that a slow machine does not fail the next
-            assert [client.call("echo", number) for number in range(50)] == list(range(50))
+            patient = client.with_timeout(60)
+            assert [patient.call("echo", number) for number in range(50)] == list(range(50))
         finally:
             (tmp_path / "go").touch()
             client.close()

@@ -241,7 +241,7 @@ def test_a_client_of_a_server_on_other_channels_is_told_so(monkeypatch):
 def test_a_server_is_listed_once_beside_the_bundles_of_another_store(monkeypatch, name):
     monkeypatch.setenv("HAL_HOST_BACKEND", name)
     hooks = chosen()
-    for module in ("ipc.wire.signposts", "ipc.server.server", "shared.bundles"):
+    for module in ("ipc.wire.signposts", "ipc.server.door", "shared.bundles"):
         monkeypatch.setattr(f"hal.{module}.host_hooks", lambda: hooks)
     with hal.Server(Service(), "server"), hal.publish("model", 1):
         assert sorted(info.name for info in list_names()) == ["model", "server"]

@@ -152,9 +152,10 @@ def test_a_wrapper_sees_every_hook(install_backend):
         with hal.publish("model", 1), hal.spawn(Service) as worker:
             assert worker.call("full", 100_000, hal.attach("model")).sum() == 100_000
         (writer := hal.BundleWriter("records")).reserve_array(3, "u1")[...] = 2
-        server = hal.Server(Service(), "name", threads=2)
+        server = hal.Server(Service(), "name", threads=2, replace=True)
         with writer.flush(), server.start(), hal.connect("name") as client:
             assert client.call("echo", hal.BundleReader("records").read_array()).sum() == 6
+            assert client.stats().calls == 1
         with hal.open("shm", isolated=True) as device:
             device.stream().synchronize()
         hal.unlink("model", missing_ok=True)

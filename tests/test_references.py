@@ -238,9 +238,8 @@ def test_a_server_that_was_left_cannot_overwrite_a_lent_tensor_later(tmp_path, i
             for _ in range(2):
                 client.call("keep", tensor)
             client.submit("swap", tensor, 7, str(gate))
-            client._driver.timeout = 0.05
             with pytest.raises(hal.CallTimeoutError, match="still lent"):
-                client.call("keep", tensor)
+                client.with_timeout(0.05).call("keep", tensor)
             if is_held:
                 tensor.fill(1)
             client.close(0)

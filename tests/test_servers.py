@@ -15,6 +15,7 @@ import time
 import pytest
 
 import hal
+from hal._facade import inner_of
 from hal.ipc.client.text import failure_of
 from hal.ipc.references.carrier import ReferenceLink
 from hal.ipc.wire import signals
@@ -194,8 +195,7 @@ def test_a_late_reply_is_dropped_and_the_connection_goes_on(tmp_path, threads):
             client.call("block", str(tmp_path), "late")
         assert all(isinstance(future.exception(), hal.CallTimeoutError) for future in futures)
         (tmp_path / "go").touch()
-        client._driver.timeout = 60  # so that a slow machine does not fail the next
-        assert client.call("echo", "fresh") == "fresh"
+        assert client.with_timeout(60).call("echo", "fresh") == "fresh"
         client.close()
 
 
@@ -220,7 +220,7 @@ def test_a_stopped_client_does_not_hold_up_the_others():
 
 def test_a_client_that_stalls_as_it_connects_holds_up_nobody(server):
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as stalled:
-        stalled.connect("\0" + server._address)
+        stalled.connect("\0" + inner_of(server).door.address)
         with hal.connect("service") as client:
             assert client.proxy(1) == 2
 
@@ -229,7 +229,7 @@ def test_a_client_that_stalls_as_it_connects_holds_up_nobody(server):
 def test_a_client_that_sends_nonsense_harms_only_itself(server, garbage):
     hooks = host_hooks()
     with hal.connect("service") as client:
-        channel = hooks.hal_connect(server._address)
+        channel = hooks.hal_connect(inner_of(server).door.address)
         with pytest.raises(hal.ClosedError):  # noqa: PT012
             while True:  # it never reads, so it is dropped even if it is answered
                 hooks.hal_send(channel, garbage, ())
@@ -277,7 +277,9 @@ def test_a_client_too_many_is_told_so_and_may_come_back():
 
 def test_the_server_itself_refuses_private_methods_and_pickles(server):
     hooks = host_hooks()
-    link = ReferenceLink(hooks, hooks.hal_connect(server._address), "the server", False)
+    link = ReferenceLink(
+        hooks, hooks.hal_connect(inner_of(server).door.address), "the server", False
+    )
 
     def error_for(kind, name, tree):
         slot = link.write(pack(tree, "arguments"), None, ())

@@ -11,6 +11,7 @@ import pytest
 
 import hal
 from hal._facade import inner_of
+from hal.ipc.client import upkeep
 from hal.plugin import Backend, hookimpl
 from hal.plugin.discovery import host_hooks
 from support.processes import background_python, forked, open_descriptors, run_python, wait_until
@@ -196,7 +197,7 @@ def test_a_call_that_is_lost_to_ctrl_c_gives_its_track_up(path, spawn):
     with hal.trace(path):
         with hal.plugin.wrap(Interrupt()), pytest.raises(KeyboardInterrupt):
             worker.call("forget")
-        wait_until(lambda: worker._driver.survey() == (False, False))
+        wait_until(lambda: upkeep.survey(worker._dispatcher.drivers[0]) == (False, False))
         worker.call("pid")
     timeline = Timeline(path)
     assert timeline.on("calls made 1") == ["forget", "pid", "reply"]

@@ -1,6 +1,7 @@
 """The compiled core and its plain twins give the same results, and both keep to their limits."""
 
 import collections
+import contextlib
 import gc
 import re
 import struct
@@ -228,6 +229,41 @@ def test_a_ticket_is_taken_once(cores):
     first, second = (core.Envelope(slot) for core in cores)
     assert [first.has_ticket(), second.has_ticket(), second.take_ticket()] == [True] * 3
     assert [first.has_ticket(), first.take_ticket(), second.take_ticket()] == [False] * 3
+
+
+@needs_core
+@pytest.mark.parametrize("cores", [BOTH, BOTH[::-1]], ids=["compiled first", "plain first"])
+def test_one_reads_the_notes_that_the_other_wrote_until_the_next_message(cores):
+    def notes():
+        return reader.since, reader.badge, reader.is_given_up, reader.is_gentle, reader.taken
+
+    slot = cores[0].write(None)
+    writer, reader = (core.Envelope(slot) for core in cores)
+    writer.note_start(1.5), writer.note_badge(2**32 - 1), writer.note_taken(255)
+    writer.note_gentle(True)
+    assert notes() == (1.5, 2**32 - 1, False, True, 255)
+    writer.note_giving_up(), writer.note_gentle(False)
+    assert (notes(), reader.has_ticket()) == ((1.5, 2**32 - 1, True, False, 255), True)
+    writer.put(cores[0].packer.pack(None, "tree", ()))
+    assert notes() == (0, 0, False, False, 0)
+
+
+@needs_core
+@given(
+    st.lists(st.tuples(st.sampled_from(["put", "add"]), st.integers(0, 9), st.integers(-99, 99))),
+    st.integers(0, 12),
+)
+def test_words_change_alike(changes, stop):
+    def outcome(core):
+        words = core.Words(view := np.zeros(64, np.uint8))
+        for change, index, value in changes:
+            with contextlib.nullcontext() if index < 8 else pytest.raises(IndexError):
+                getattr(words, change)(index, value)
+        words.move_to(view.copy())
+        words.add(0, 1)
+        return view.tobytes(), list(map(words.get, range(8))), words.total(1, stop)
+
+    assert_same(*map(outcome, BOTH))
 
 
 # The same refusals

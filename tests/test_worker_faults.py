@@ -13,6 +13,7 @@ import pytest
 
 import hal
 from hal._facade import inner_of
+from hal.ipc.client import upkeep
 from support.interrupts import may_be_interrupted
 from support.processes import background_python, is_running, run_python, wait_until
 from support.service import Service
@@ -280,7 +281,7 @@ def test_ctrl_c_at_every_step_of_a_call_leaves_the_worker_usable(spawn, method, 
                 raise KeyboardInterrupt
 
         if setting == "in new slots":
-            inner_of(worker)._link.shed_slots()
+            inner_of(worker).members[0]._link.shed_slots()
         elif setting == "behind a submit":
             worker.submit("sleep", 0.01)
         sent = np.full(20_000, -1)
@@ -293,7 +294,7 @@ def test_ctrl_c_at_every_step_of_a_call_leaves_the_worker_usable(spawn, method, 
         except KeyboardInterrupt:
             pass
         # It must settle with no further call, or a timeout would kill a worker that is idle.
-        wait_until(lambda: worker._driver.survey() == (False, False))
+        wait_until(lambda: upkeep.survey(worker._dispatcher.drivers[0]) == (False, False))
         kept = [*kept[-2:], (step, worker.call("echo", np.full(20_000, step)))]
         assert all(set(array) == {number} for number, array in kept)
     assert step > (3 if hal.compiled else 20)  # compiled code runs no handler

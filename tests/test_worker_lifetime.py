@@ -257,7 +257,9 @@ def test_an_idle_worker_and_its_caller_never_run(spawn):
 
     worker = spawn(call_timeout=60)
     (supervisor,) = (
-        t.native_id for t in threading.enumerate() if t.ident == inner_of(worker)._start.winner
+        t.native_id
+        for t in threading.enumerate()
+        if t.ident == inner_of(worker).members[0]._start.winner
     )
     for number in range(100):
         worker.call("echo", worker.submit("echo", number).result())

@@ -18,7 +18,7 @@ if compiled and not TYPE_CHECKING:
     address_of, copy_array, views_of = core.address_of, core.copy_array, core.views_of
     Envelope, Packed, Packer, Signal = core.Envelope, core.Packed, core.Packer, core.Signal
     decode_values, encode_values = core.decode_values, core.encode_values
-    Lock, Walk, build = core.Lock, core.Walk, core.build
+    Lock, Walk, Words, build = core.Lock, core.Walk, core.Words, core.build
 else:
     from threading import RLock as Lock
 
@@ -28,6 +28,7 @@ else:
     from hal._native.signals import Signal
     from hal._native.values import decode_values, encode_values
     from hal._native.walking import Walk, build
+    from hal._native.words import Words
 
 __all__ = [
     "Envelope",
@@ -36,6 +37,7 @@ __all__ = [
     "Packer",
     "Signal",
     "Walk",
+    "Words",
     "address_of",
     "build",
     "compiled",

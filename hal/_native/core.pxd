@@ -30,16 +30,39 @@ cdef class Packer:
     cpdef Packed pack(self, tree, label, known)
 
 
+# What follows the ticket.
+cdef struct Notes:
+    double since
+    uint32_t badge
+    uint8_t is_given_up, is_gentle, taken
+
+
 @cython.final
 cdef class Envelope:
     cdef readonly object view
     cdef void* _ticket
+    cdef Notes* _notes
     cdef Py_ssize_t _last_size
 
     cpdef put(self, Packed packed)
     cpdef read(self, interpreter, lease, resolve)
     cpdef bint take_ticket(self) noexcept
     cpdef bint has_ticket(self) noexcept
+    cpdef note_start(self, double since)
+    cpdef note_badge(self, uint32_t badge)
+
+
+@cython.final
+cdef class Words:
+    cdef readonly object view
+    cdef double* _words
+    cdef Py_ssize_t _count
+
+    cpdef double get(self, Py_ssize_t index) except? -1
+    cpdef put(self, Py_ssize_t index, double value)
+    cpdef add(self, Py_ssize_t index, double amount)
+    cpdef double total(self, Py_ssize_t start, Py_ssize_t stop) except? -1
+    cdef inline double* _place(self, Py_ssize_t index) except NULL
 
 
 @cython.final

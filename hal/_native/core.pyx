@@ -13,7 +13,7 @@ from cpython.pyport cimport PY_SSIZE_T_MAX
 from cpython.ref cimport Py_INCREF
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_New, PyTuple_SET_ITEM
 from libc.stdint cimport INT64_MIN, int64_t, uint8_t, uint32_t, uint64_t
-from libc.string cimport memcmp, memcpy
+from libc.string cimport memcmp, memcpy, memset
 
 import threading
 from collections import OrderedDict
@@ -66,4 +66,5 @@ include "packing.pxi"
 include "unpacking.pxi"
 include "envelopes.pxi"
 include "signals.pxi"
+include "words.pxi"
 include "locks.pxi"

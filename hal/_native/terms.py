@@ -39,7 +39,7 @@ MAX_METADATA_BYTES = 1 << 30
 MAX_DIMENSIONS = 64
 #: Each packed array starts on a multiple of this.
 ALIGNMENT = 64
-#: What comes before the packed tree in a slot. The ticket takes its first 32 bytes.
+#: What comes before the packed tree in a slot. The ticket takes 32 bytes, and the notes 16.
 ENVELOPE_BYTES = 64
 #: In a message, `bytes` of this size lie among the arrays, so that each side copies them once.
 BLOB_BYTES = 1 << 10

@@ -12,6 +12,7 @@ import click
 from hal.cli.conform import conform
 from hal.cli.devices import devices
 from hal.cli.files import publish, save
+from hal.cli.health import top
 from hal.cli.names import gc, ls, rm, show
 from hal.cli.output import note, one_line
 from hal.cli.serve import serve
@@ -73,7 +74,7 @@ def _explain(error: Exception) -> str:
 @click.group(
     "hal",
     cls=_Group,
-    commands=[devices, publish, save, ls, show, rm, gc, serve, conform],
+    commands=[devices, publish, save, ls, show, top, rm, gc, serve, conform],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="plughal", message="%(package)s %(version)s")

@@ -2,13 +2,14 @@
 
 import reprlib
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import click
 import numpy as np
 
 from hal._checks import did_you_mean
+from hal.cli import health
 from hal.cli.output import format_age, format_size, json_option, note, print_json, print_table, say
 from hal.contrib.files.leaves import Leaf, leaves_of
 from hal.errors import NotFoundError
@@ -25,12 +26,16 @@ _brief.maxstring = _brief.maxother = 200
 @click.command()
 @json_option
 def ls(as_json: bool) -> None:
-    """List this user's bundles and servers."""
-    infos = _listed()
+    """List this user's bundles and servers, and what each server has done."""
+    readings = health.read_all(infos := _listed())
+    infos = [_with_use(info, readings) for info in infos]
     if as_json:
-        print_json(list(map(_as_document, infos)))
+        print_json([{**_as_document(info), **_stats_of(info, readings)} for info in infos])
     elif infos:
         _print_infos(infos)
+        if readings:
+            say("")
+            health.print_servers(readings)
     else:
         say("There are no bundles and no servers.")
 
@@ -39,8 +44,9 @@ def ls(as_json: bool) -> None:
 @click.argument("name")
 @json_option
 def show(name: str, as_json: bool) -> None:
-    """Describe a bundle and each of its leaves, or a server."""
+    """Describe a bundle and each of its leaves, or a server, its replicas and its methods."""
     info = _find(name, _listed())  # before attaching, which would count as a use
+    info = _with_use(info, readings := health.read_all([info]))
     try:
         leaves = leaves_of(bundles.attach(name)) if info.kind == "bundle" else []
     except NeedsCodeError:
@@ -49,9 +55,11 @@ def show(name: str, as_json: bool) -> None:
     first_of: dict[int, Leaf] = {}
     documents = [_describe(leaf, first_of.setdefault(id(leaf.value), leaf)) for leaf in leaves]
     if as_json:
-        print_json({**_as_document(info), "leaves": documents})
+        print_json({**_as_document(info), **_stats_of(info, readings), "leaves": documents})
         return
     _print_infos([info])
+    if readings:
+        health.print_details(readings[name].stats)
     if documents:
         say("")
         print_table(("leaf", "type", "shape or value", "size"), map(_as_row, documents))
@@ -106,6 +114,20 @@ def _find(name: str, infos: list[BundleInfo]) -> BundleInfo:
             return info
     hint = did_you_mean(name, (info.name for info in infos)) or "`hal ls` lists what there is."
     raise NotFoundError(f"There is no bundle or server {name!r}. {hint}")
+
+
+def _with_use(info: BundleInfo, readings: dict[str, health.Reading]) -> BundleInfo:
+    """The clients of a server with replicas connect to those, where its backend does not look."""
+    reading = readings.get(info.name) if info.kind == "server" else None
+    return (
+        info if reading is None or reading.in_use is None else replace(info, in_use=reading.in_use)
+    )
+
+
+def _stats_of(info: BundleInfo, readings: dict[str, health.Reading]) -> dict[str, Any]:
+    if info.kind != "server":
+        return {}
+    return {"stats": asdict(readings[info.name].stats) if info.name in readings else None}
 
 
 def _age(info: BundleInfo) -> float:

@@ -11,7 +11,8 @@ import click
 
 #: What would steer a terminal, or cannot be encoded.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
-_NUMERIC_COLUMNS = ("size", "memory", "age")
+_NUMERIC_COLUMNS = {"size", "memory", "age", "calls", "calls/s", "errors", "queued", "running"}
+_NUMERIC_COLUMNS |= {"restarts", "p50", "p90", "p99", "max"}
 #: Fitting takes half a millisecond a row.
 _MOST_FITTED_ROWS = 1000
 
@@ -103,6 +104,13 @@ def format_age(seconds: float) -> str:
         if seconds >= length:
             return f"{seconds // length:.0f} {unit}"
     return f"{int(seconds)} s"
+
+
+def format_duration(seconds: float) -> str:
+    if seconds >= 60:
+        return format_age(seconds)
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{seconds * scale:.{1 if seconds * scale < 100 else 0}f} {unit}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -24,8 +24,8 @@ class Courier:
     """`ask_later`, `ask_slowly` and `answer` are for any thread. The rest needs the lock."""
 
     def __init__(self, worker: Worker, name: str) -> None:
-        self._worker, self._driver, self._name = worker, inner_of(worker).driver, name
-        inner_of(worker).serves_a_device = True
+        self._worker, self._dispatcher, self._name = worker, inner_of(worker).dispatcher, name
+        inner_of(worker).members[0].serves_a_device = True
         #: The commands that are not known to have been sent, with the number of the first.
         self._batch: tuple[int, list[tuple[Any, ...]]] = 0, []
         self._last_flush = 0.0
@@ -45,7 +45,7 @@ class Courier:
     def flush(self) -> None:
         first, commands = self._batch
         # A finalizer may have come in the middle of this very thread's use of the client.
-        if commands and not self._driver.is_reentered():
+        if commands and not self._dispatcher.is_reentered():
             while self.dropped:
                 commands.append(("_forget", self.dropped.pop()))
             self.ask_later("run", first, pickle.dumps(commands))
@@ -66,10 +66,10 @@ class Courier:
 
     def ask(self, method: str, *arguments: Any) -> Any:
         self.flush()
-        return self._explained(self._driver.call, method, arguments, {})
+        return self._explained(self._dispatcher.call, method, arguments, {})
 
     def ask_later(self, method: str, *arguments: Any) -> Future[Any]:
-        future: Future[Any] = self._explained(self._driver.submit, method, arguments, {})
+        future: Future[Any] = self._explained(self._dispatcher.submit, method, arguments, {})
         return future
 
     def answer(self, future: Future[Any], timeout: float) -> tuple[Any] | None:
@@ -84,7 +84,7 @@ class Courier:
 
     def ask_slowly(self, hook: str, number: int, *arguments: Any) -> Any:
         """Have the process make a handle. It may answer other threads meanwhile."""
-        call = self._driver.call
+        call = self._dispatcher.call
         made: Any = self._explained(call, "begin", (hook, number, *arguments), {})
         made = made or poll(lambda: self._explained(call, "collect", (number, 0), {}), math.inf)
         return made[0]

@@ -11,11 +11,12 @@ import pluggy
 
 from hal.errors import BackendUnavailableError
 from hal.plugin.handles import Backend
-from hal.plugin.specs import HOOK_SETS, HOST_ROLES, OPTIONAL_HOOKS, HookSpecs
+from hal.plugin.specs import HOOK_SETS, HOST_ROLES, OPTIONAL_HOOKS, HookSpecs, board
 
 _NAMES = tuple(name for name in dir(HookSpecs) if name.startswith("hal_"))
 _OPTIONAL = frozenset(f"hal_{name}" for name in OPTIONAL_HOOKS)
 _ROLES = {role: [f"hal_{name}" for name in names] for role, names in HOST_ROLES.items()}
+_BOARDS = [f"hal_{name}" for name in board.OPTIONAL]
 _lock = threading.RLock()
 #: Each makes a wrapper for one backend instance.
 _makers: "list[Callable[[Hooks], object]]" = []
@@ -53,8 +54,8 @@ class Hooks(HookSpecs):
         self.needs_device = "hal_alloc" not in missing or not self.roles
         if only_roles:
             missing = self._keep_only(backend, [n for role in self.roles for n in _ROLES[role]])
-        if "channels" in self.roles:  # the host's could not measure this backend's channels
-            missing = [name for name in missing if name != "hal_capacity"]
+        if "channels" in self.roles:  # the host's know nothing of this backend's channels
+            missing = [name for name in missing if name not in _ROLES["channels"]]
         #: The backend whose memory and streams these are.
         self.owner = backend
         if gaps := [name for name in missing if "hal_alloc" in missing or name not in _OPTIONAL]:
@@ -168,7 +169,7 @@ def _check_complete(backend: Backend, missing: list[str]) -> None:
     required = ["hal_devices"]
     if backend.is_host:
         required = [name for name in _NAMES if name not in _OPTIONAL] + ["hal_export"]
-    elif not _OPTIONAL.issubset([*missing, "hal_capacity"]):
+    elif not _OPTIONAL.issubset([*missing, *_ROLES["channels"], *_BOARDS]):
         required.append("hal_alloc")
     if backend.kernel_forms:
         required.append("hal_kernel")

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar, cast
 
-from hal._checks import check_count
-from hal.ipc.client.endpoint import check_call_timeout
+from hal._checks import check_call_timeout, check_count
+from hal.ipc.client.parent import Plan
 from hal.ipc.client.process import Surroundings
 from hal.ipc.client.recipe import write_recipe
 from hal.plugin.discovery import host_hooks
@@ -53,7 +53,7 @@ class Executor(concurrent.futures.Executor):
         recipe = write_recipe(Runner, arguments, {}, "The initializer and its arguments", _REMEDY)
         self._scheduler = scheduler = Scheduler(allowance)
         weakref.finalize(self, scheduler.close_later).atexit = False
-        scheduler.start(count, recipe, timeout, Surroundings(thread_settings(count)))
+        scheduler.start(count, Plan(recipe, Surroundings(thread_settings(count)), True), timeout)
 
     def submit(self, fn: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> Future[_Result]:
         """Return a future for `fn(*args, **kwargs)`. Leave its arrays alone until it is done."""

@@ -4,12 +4,15 @@ from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
-from hal.errors import CallTimeoutError, HalError, WorkerDiedError
-from hal.ipc.client.parent import Parent
-from hal.ipc.client.process import Process, Surroundings
+from hal.errors import CallTimeoutError, WorkerDiedError
+from hal.ipc.client import upkeep
+from hal.ipc.client.dispatcher import Dispatcher
+from hal.ipc.client.parent import Parent, Plan
+from hal.ipc.client.process import Process
 from hal.ipc.client.state import Call
 from hal.ipc.client.supervisor import EXIT_GRACE_SECONDS
 from hal.ipc.references.carrier import ReferenceLink
+from hal.ipc.wire.board import Board, Terms
 
 
 class TaskDiedError(WorkerDiedError, BrokenProcessPool):
@@ -25,15 +28,11 @@ class Member(Parent):
 
     closed_text = "The executor has been shut down."
 
-    def __init__(
-        self,
-        recipe: Any,
-        timeout: float,
-        surroundings: Surroundings,
-        on_fresh: Callable[["Member"], None],
-    ) -> None:
+    def __init__(self, plan: Plan, timeout: float, on_fresh: Callable[["Member"], None]) -> None:
         """`on_fresh` is called on its thread, whenever a worker has gone or a new one is ready."""
-        super().__init__(recipe, timeout, True, surroundings)
+        dispatcher = Dispatcher(timeout, is_shared=False, allow_pickle=True)
+        super().__init__(dispatcher, Board.for_workers(Terms()), 0, plan)
+        dispatcher.use([self.driver])
         self._on_fresh = on_fresh
         self._is_retired = False
         #: The scheduler's: its unfinished tasks, how many it may have, how many more the worker
@@ -68,19 +67,16 @@ class Member(Parent):
         link, process, driver = self._link, self._process, self.driver
         if link is None or process is None:
             return
-        while pause := driver.take_turn(True):
+        while pause := upkeep.take_turn(driver, True):
             self._nap(pause)
         self._link = self._process = None
-        begun = driver.disconnect()
+        begun = upkeep.disconnect(driver)
         link.close()
         process.end(EXIT_GRACE_SECONDS)
-        driver.fail(begun, lambda call: self._died(process, ""))
-        driver.give_turn_back()
+        upkeep.fail(driver, begun, lambda call: self._died(process, ""))
+        upkeep.give_turn_back(driver)
         link.ledger.close()
-        try:
-            self._launch()
-        except HalError:
-            pass  # tried again, and reported, when a task needs it
+        self._launch_early()
 
     def _died(self, process: Process, when: str) -> WorkerDiedError:
         when = "during this task" if when.startswith("during") else "before this task"
@@ -91,7 +87,7 @@ class Member(Parent):
     def _timed_out(self, call: Call, process: Process) -> CallTimeoutError:
         return CallTimeoutError(
             f"Worker {process.pid} was killed, since this task took longer than "
-            f"{self.driver.timeout:g} s. If it needs more time, raise task_timeout."
+            f"{call.timeout:g} s. If it needs more time, raise task_timeout."
         )
 
     def _not_replaced(self, cause: Exception) -> WorkerDiedError:

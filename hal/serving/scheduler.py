@@ -21,8 +21,9 @@ from hal._native import Lock
 from hal._threads import Latch
 from hal.errors import ClosedError, HalError
 from hal.ipc.client.futures import CANCELLED
-from hal.ipc.client.process import Surroundings
+from hal.ipc.client.parent import Plan
 from hal.ipc.client.state import Call
+from hal.ipc.client.supervisor import start_all
 from hal.ipc.client.text import failure_of
 from hal.ipc.wire.link import Received
 from hal.ipc.wire.signals import CALLS_AHEAD, RESULT
@@ -53,7 +54,9 @@ class Task(Pending):
 
     def running(self) -> bool:
         member, call = self.member, self.call
-        return not (self.done() or member is None or call is None) and member.driver.has_begun(call)
+        if self.done() or member is None or call is None:
+            return False
+        return member.dispatcher.has_begun(call)
 
     def is_wanted(self) -> bool:
         return self.work is not None and not self.done()
@@ -65,7 +68,7 @@ class Task(Pending):
     def _hurry(self, seconds: float) -> None:
         member, call = self.member, self.call
         if member is not None and call is not None:
-            member.driver.hurry(call, seconds)
+            member.dispatcher.hurry(call, seconds)
         else:
             self._scheduler.resume()
 
@@ -73,7 +76,7 @@ class Task(Pending):
         self.is_watched = True
         member, call = self.member, self.call
         if member is not None and call is not None:
-            member.driver.watch(call)
+            member.dispatcher.watch(call)
 
 
 class Scheduler:
@@ -88,14 +91,14 @@ class Scheduler:
         self._is_closing = self._is_handing_out = self._is_inherited = False
         self._drained = Latch()
 
-    def start(self, count: int, recipe: Any, timeout: float, surroundings: Surroundings) -> None:
+    def start(self, count: int, plan: Plan, timeout: float) -> None:
         _living.add(self)
         try:
             self._completer.start()
             for _ in range(count):
-                member = Member(recipe, timeout, surroundings, self._note_fresh)
+                member = Member(plan, timeout, self._note_fresh)
                 member.allowance = self._allowance
-                member.start()
+                start_all([member])
                 with self._lock:
                     self._members.append(member)
         except BaseException:
@@ -149,7 +152,7 @@ class Scheduler:
         if self._is_reentered():
             return False
         with self._lock:
-            is_withdrawn = self._withdraw(task)
+            is_withdrawn = self._withdraw(task, tells=True)
             self._hand_out()
         return is_withdrawn
 
@@ -204,8 +207,8 @@ class Scheduler:
 
     # Under the lock
 
-    def _withdraw(self, task: Task) -> bool:
-        if task.work is None or not (task.member is None or self._take_back(task)):
+    def _withdraw(self, task: Task, tells: bool = False) -> bool:
+        if task.work is None or not (task.member is None or self._take_back(task, tells)):
             return False
         self._completer.cancel(task)  # in case Ctrl-C keeps the caller from it
         task.work = None  # for which the queue passes over it
@@ -282,7 +285,7 @@ class Scheduler:
             task.member, member.tasks[task] = member, None
             member.allowance -= 1
             method, args = task.work
-            call = driver.post(method, args, task.settle, is_watched)
+            call = member.dispatcher.post(method, args, task.settle, is_watched)
         except BaseException as error:
             self._drop(task, member, error)
             if not isinstance(error, Exception):
@@ -291,7 +294,7 @@ class Scheduler:
         if task.member is member:
             task.call = call
             if task.is_watched and not is_watched:
-                driver.watch(call)
+                member.dispatcher.watch(call)
 
     def _drop(self, task: Task, member: Member, error: BaseException) -> None:
         if not isinstance(error, Exception):
@@ -302,13 +305,13 @@ class Scheduler:
             member.allowance += 1
         task.member = task.work = None
 
-    def _take_back(self, task: Task) -> bool:
-        """Move it to the head of the queue, unless its worker has begun it."""
+    def _take_back(self, task: Task, tells: bool = False) -> bool:
+        """Move it to the head of the queue, unless its worker has begun it, and may be told."""
         member, call = task.member, task.call
         if member is None or call is None:
             return False
         try:
-            member.driver.cancel(call)
+            member.dispatcher.cancel(call, tells)
         finally:
             if is_back := call.outcome is CANCELLED:
                 del member.tasks[task]

@@ -123,6 +123,7 @@ def test_a_reader_harms_no_bundle_and_keeps_none(shm_folder):
 def visit():
     with hal.connect("service") as client, hal.open("shm") as device:
         programs.use_client(client)
+        programs.use_streams(client)
         programs.use_references(client, device)
 
 

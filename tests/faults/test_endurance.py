@@ -20,11 +20,18 @@ def counts(short, long):
     return pytest.mark.parametrize("count", [short, pytest.param(long, marks=pytest.mark.soak)])
 
 
+VICTIMS = {
+    "sharing": ("publisher", "server", "client", "worker", "isolated"),
+    "serving": ("replicator", "fleet_client", "a server's replica", "a worker's replica"),
+}
+
+
 @counts(40, 2000)
-def test_a_storm_of_kills_tears_hangs_and_leaks_nothing(count):
-    code = f"from support.storm import storm; print(*storm({count}, seed={count}))"
+@pytest.mark.parametrize("kind", VICTIMS)
+def test_a_storm_of_kills_tears_hangs_and_leaks_nothing(kind, count):
+    code = f"from support.storm import storm; print(*storm({count}, {count}, {kind!r}))"
     print("killed, and rounds checked:", report := run_python(code, timeout=3000))
-    assert all(kind in report for kind in ("publisher", "server", "client", "worker", "isolated"))
+    assert all(victim in report for victim in VICTIMS[kind])
 
 
 def usage():

@@ -105,7 +105,9 @@ def test_a_damaged_request_harms_only_its_call_or_its_client(rounds, caplog):
         trees = typical_trees()
         with hal.Server(Reader(), "reader").start() as server, hal.connect("reader") as other:
             for _ in fuzzing.each_round(rounds):
-                link = ForgingLink(hooks, hooks.hal_connect(server._address), is_server=False)
+                link = ForgingLink(
+                    hooks, hooks.hal_connect(inner_of(server).door.address), is_server=False
+                )
                 with contextlib.closing(link):
                     outcomes[outcome_of(link, chance.choice(trees))] += 1
                 assert other.call("read", 1, 2) == 2

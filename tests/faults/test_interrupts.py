@@ -61,6 +61,13 @@ def test_calls_and_futures_survive_an_interrupt_at_each_step(spawn):
     survives_every_interrupt(lambda: programs.use_client(worker), places)
 
 
+def test_streams_survive_an_interrupt_at_each_step(spawn):
+    worker = spawn()
+    survives_every_interrupt(lambda: programs.use_streams(worker), 25)
+    gc.collect()
+    wait_until(lambda: worker.stats().running == 0)
+
+
 @pytest.mark.soak
 def test_references_survive_an_interrupt_at_each_step(spawn):
     worker = spawn()
@@ -140,6 +147,10 @@ class Waits:
         tensor = self._stack.enter_context(hal.open("shm")).zeros(4, "u1")
         self._worker().submit("block", self._folder, tensor)
         return tensor.numpy
+
+    def next_item(self):
+        generator = f"(Service.block(None, {self._folder!r}) for _ in range(1))"
+        return self._worker().call("evaluate", generator).__next__
 
     def future(self):
         return self._pending().result

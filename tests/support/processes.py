@@ -1,7 +1,9 @@
 """Running and watching other processes."""
 
 import contextlib
+import functools
 import gc
+import mmap
 import os
 import signal
 import subprocess
@@ -96,7 +98,17 @@ def mapped_slots(pid="self"):
     """The size of each slot that a process has mapped, by its address and inode."""
     lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
     rows = [line.replace("-", " ", 1).split() for line in lines if "memfd:plughal" in line]
-    return {(row[0], row[5]): int(row[1], 16) - int(row[0], 16) for row in rows}
+    sizes = {(row[0], row[5]): int(row[1], 16) - int(row[0], 16) for row in rows}
+    return {slot: size for slot, size in sizes.items() if size != _board_bytes()}
+
+
+@functools.cache
+def _board_bytes():
+    """A worker's board is the same kind of memory, and no slot has its size."""
+    from hal.ipc.wire.board import Board, Terms
+
+    nbytes = Board.private(Terms()).nbytes
+    return nbytes + -nbytes % mmap.PAGESIZE
 
 
 def slot_sizes(pid="self", besides=()):

@@ -65,6 +65,13 @@ def use_client(client):
     assert client.submit("full", 4, 7).result().tolist() == [7] * 4
 
 
+def use_streams(client):
+    """Enough items for the generator to wait for its reader, and one that is left half-way."""
+    assert list(client.call("evaluate", "(n for n in range(20))")) == list(range(20))
+    with client.submit("evaluate", "(n for n in range(99))").result() as items:
+        assert next(items) == 0
+
+
 def use_references(client, device):
     with hal.publish("weights", np.arange(4), replace=True):
         assert client.call("echo", hal.attach("weights")).tolist() == [0, 1, 2, 3]

@@ -1,21 +1,26 @@
-"""Publishers, readers, a server, clients, a worker and an isolated device, killed at random.
+"""Publishers, readers, a server, clients, workers, replicas and a device, killed at random.
 
 Each checks all that it gets, and exits if that is wrong or an error is not the promised one.
 """
 
+import asyncio
 import collections
 import contextlib
 import ctypes
+import itertools
 import logging
 import mmap
 import os
 import random
 import signal
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 
 import hal
+from hal._facade import inner_of
 from hal.ipc.server import reserve
 from hal.testing.kernels import Kernels
 from support import programs
@@ -45,6 +50,85 @@ def _call_and_keep(client, chance, kept):
     for tree, future in zip(sent[1:], futures):
         _check(future.result(), tree["stamp"])
     _check(kept[0])
+
+
+class Ledgered(Service):
+    """Each call brings a number, which must never be seen twice, in any process."""
+
+    def __init__(self):
+        super().__init__()
+        self._folder = os.environ["STORM_FOLDER"]
+
+    def once(self, number):
+        # Making a folder is atomic, and fails if a call has been run before.
+        os.mkdir(f"{self._folder}/{number}")
+        return number
+
+    async def later(self, number):
+        await asyncio.sleep(0.001)
+        return self.once(number)
+
+    @hal.batched(max_size=4, wait=0.001)
+    def together(self, numbers):
+        return list(map(self.once, numbers))
+
+    def items(self, number, count):
+        self.once(number)
+        for index in range(count):
+            yield np.full(1 + index % 3 * 10_000, index)
+
+    async def aitems(self, number, count):
+        for item in self.items(number, count):
+            yield item
+
+    def linger(self, number):
+        while not hal.cancelled():
+            time.sleep(0.001)
+        return self.once(number)
+
+
+def _settle(future, number):
+    """A call gives its own number, or else says truly whether it may have run."""
+    if future.cancelled():
+        assert not _has_run(number)
+    elif isinstance(error := future.exception(), hal.WorkerDiedError):
+        assert error.started or not _has_run(number)
+    else:
+        assert future.result() == number
+
+
+def _has_run(number):
+    return os.path.exists(f"{os.environ['STORM_FOLDER']}/{number}")
+
+
+def _use_everything(endpoint, chance):
+    futures = {}
+    for method in chance.choices(("once", "later", "together", "together", "linger"), k=12):
+        number = chance.randrange(1 << 62)
+        try:
+            futures[number] = future = endpoint.submit(method, number)
+        except hal.OverloadedError:
+            assert not _has_run(number)
+        else:
+            if method == "linger":
+                time.sleep(chance.random() / 1000)
+                future.cancel()
+    for number, future in futures.items():
+        _settle(future, number)
+    with contextlib.suppress(hal.WorkerDiedError, hal.OverloadedError):
+        method, wanted = chance.choice(("items", "aitems")), chance.choice((5, 41))
+        with endpoint.call(method, chance.randrange(1 << 62), 40) as items:
+            found = [item[-1] for item in _in_order(itertools.islice(items, wanted))]
+        assert found == list(range(min(wanted, 40)))
+        endpoint.ping(None)
+        assert 0 <= endpoint.stats().errors <= endpoint.stats().calls
+
+
+def _in_order(items):
+    """Checks each as it comes, so that a loss is found even if an error follows it."""
+    for index, item in enumerate(items):
+        assert (item == index).all()
+        yield item
 
 
 def publisher(chance):
@@ -97,6 +181,30 @@ def parent(chance):
                 yield worker.pid
 
 
+def fleet(chance):
+    logging.getLogger("hal").setLevel(logging.ERROR)
+    while True:  # each takes the name over from the last, which then ends by itself
+        options = {"replicas": 2, "threads": chance.choice((1, 2)), "max_queued": 16}
+        running = hal.Server(Ledgered, "fleet", replace=True, **options).start()
+        for _ in range(chance.randrange(100, 1000)):
+            time.sleep(0.005)
+            yield chance.choice(inner_of(running)._keepers).pid
+
+
+def fleet_client(chance):
+    with hal.connect("fleet", timeout=None, reconnect=True) as peer:
+        while True:
+            yield _use_everything(peer, chance)
+
+
+def replicator(chance):
+    logging.getLogger("hal").setLevel(logging.ERROR)
+    with hal.spawn(Ledgered, replicas=2, max_queued=8) as worker:
+        while True:
+            _use_everything(worker, chance)
+            yield chance.choice(worker.pids)
+
+
 def device_user(chance):
     while True:
         with contextlib.suppress(hal.DeviceLostError), hal.open("shm", isolated=True) as device:
@@ -141,21 +249,50 @@ class Actor:
     def kill_its_child(self):
         self.await_progress()
         time.sleep(self._chance.random() / 200)
-        os.kill(int(self._board[1]), signal.SIGKILL)
+        # A replica that is waiting to be replaced has its dead predecessor's id.
+        child = int(self._board[1])
+        if _is_child(child, self.pid):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(child, signal.SIGKILL)
 
 
-def storm(kills, seed):
+def _is_child(pid, parent):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1] == str(parent)
+    except OSError:
+        return False
+
+
+#: The roles that have a process of their own to be killed, and what that is called.
+_CHILDREN = {
+    parent: "worker",
+    device_user: "isolated device",
+    fleet: "a server's replica",
+    replicator: "a worker's replica",
+}
+_ROLES = {
+    "sharing": (server, publisher, publisher, reader, reader, client, client, parent, device_user),
+    "serving": (fleet, fleet_client, fleet_client, replicator),
+}
+
+
+def storm(kills, seed, kind):
     """Return how many of each kind were killed, and how many rounds were checked."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["STORM_FOLDER"] = folder
+        return _storm(kills, seed, _ROLES[kind])
+
+
+def _storm(kills, seed, roles):
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that an orphan would be seen
     chance, killed = random.Random(seed), collections.Counter()
-    roles = server, publisher, publisher, reader, reader, client, client, parent, device_user
     actors = [Actor(role, chance) for role in roles]
     try:
         for count in range(kills):
             victim = chance.choice(actors)
-            if victim.role in (parent, device_user) and chance.random() < 0.7:
+            if victim.role in _CHILDREN and chance.random() < 0.7:
                 victim.kill_its_child()
-                killed["worker" if victim.role is parent else "isolated device"] += 1
+                killed[_CHILDREN[victim.role]] += 1
                 continue
             if chance.random() < 0.7:  # and otherwise it may still be starting
                 victim.await_progress()
@@ -168,18 +305,30 @@ def storm(kills, seed):
         for actor in actors:
             actor.await_progress()
         rounds = sum(actor.rounds for actor in actors[1:])
-        while len(actors) > 1:
-            actors.pop().kill()
-        # The server has what it inherited, its listener, name and reserve, and its own threads.
-        descriptors = holdings()["descriptors"] + 1 + reserve._KEPT
-        most = {"descriptors": descriptors, "mappings": 1, "threads": 4}
-        wait_for_holdings(most, actors[0].pid)
+        (_check_fleet_is_idle if actors[0].role is fleet else _check_server_is_bare)(actors)
     finally:
         for actor in actors:
             with contextlib.suppress(OSError, AssertionError):
                 actor.kill()
     _check_nothing_is_left()
     return dict(killed), rounds
+
+
+def _check_server_is_bare(actors):
+    while len(actors) > 1:
+        actors.pop().kill()
+    # It has what it inherited, its listener, name, board and reserve, and its own threads.
+    descriptors = holdings()["descriptors"] + 2 + reserve._KEPT
+    wait_for_holdings({"descriptors": descriptors, "mappings": 3, "threads": 4}, actors[0].pid)
+
+
+def _check_fleet_is_idle(actors):
+    """The calls and streams of clients that have been killed must all end."""
+    while len(actors) > 1:
+        actors.pop().kill()
+    with hal.connect("fleet", timeout=30, reconnect=True) as peer:
+        wait_until(lambda: (stats := peer.stats()).running == stats.queued == 0)
+    wait_until(lambda: sum(_is_child(pid, actors[0].pid) for pid in os.listdir("/proc")) == 2)
 
 
 def _check_nothing_is_left():

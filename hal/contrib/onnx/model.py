@@ -1,16 +1,18 @@
 """`OnnxModel`."""
 
 import concurrent.futures
+import copy
 import functools
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from hal._checks import check_timeout, did_you_mean
+from hal.contrib.onnx.runs import Run
 from hal.contrib.onnx.session import STRINGS, Session, has_strings, signature_of, unpack_strings
 from hal.contrib.onnx.specs import OnnxSpec, as_argument, as_array, check_shape, spec_from
 from hal.engine.checks import as_shape
@@ -20,6 +22,9 @@ from hal.ipc.wire.exceptions import as_own
 from hal.shared.arrays import shared_array
 from hal.tree.arrays import Array, Shape
 
+if TYPE_CHECKING:
+    from hal.ipc.client.stats import Stats
+
 _MOST_REMEMBERED_SHAPES = 1024
 
 
@@ -28,7 +33,8 @@ class OnnxModel:
 
     If it is `isolated`, it runs in a worker: a crash costs that run, and the next reloads the
     model. `options` has attributes of `onnxruntime.SessionOptions`, and config entries, whose names
-    have a dot. `run` is thread-safe; the steps, from `input` to `output`, are for one thread.
+    have a dot. `call_timeout`, `replicas` and `max_queued` are the worker's. `run` and `submit` are
+    thread-safe; the steps, from `input` to `output`, are for one thread.
     """
 
     def __init__(
@@ -39,6 +45,8 @@ class OnnxModel:
         providers: Sequence[Any] | None = None,
         options: Mapping[str, Any] | None = None,
         call_timeout: float | None = None,
+        replicas: int | None = None,
+        max_queued: int | None = None,
     ) -> None:
         if not isinstance(isolated, bool):
             raise TypeError(f"isolated must be True or False, not {isolated!r}.")
@@ -48,6 +56,8 @@ class OnnxModel:
             )
         if call_timeout is not None and not isolated:
             raise ValueError("Only an isolated model can be stopped by call_timeout.")
+        if (replicas, max_queued) != (None, None) and not isolated:
+            raise ValueError("Only an isolated model can have replicas or max_queued.")
         source, self._label = _source_of(model)
         providers = [providers] if isinstance(providers, str) else providers
         arguments = source, self._label, providers, dict(options or {})
@@ -56,11 +66,19 @@ class OnnxModel:
         self._thread: concurrent.futures.ThreadPoolExecutor | None = None
         if isolated:
             try:
-                self._worker = spawn(Session, arguments, call_timeout=call_timeout, restart=True)
+                self._worker = spawn(
+                    Session,
+                    arguments,
+                    call_timeout=call_timeout,
+                    restart=True,
+                    replicas=replicas,
+                    max_queued=max_queued,
+                )
             except RemoteError as error:
                 raise as_own(error) from None
         else:
             self._session = Session(*arguments)
+            self._thread = concurrent.futures.ThreadPoolExecutor(1, "hal-onnx")
         self._call: Callable[..., Any] = self._worker.call if self._worker else self._call_here
         description = self._call("describe")
         self._signature = signature_of(description)
@@ -70,13 +88,16 @@ class OnnxModel:
         self._with_strings = {n for n, spec in self._outputs.items() if has_strings(spec.type)}
         #: Each input's name, dtype and shape that have passed the checks as they were.
         self._passed: set[tuple[str, np.dtype[Any], Shape]] = set()
+        self._is_closed = False
+        self._reset_steps()
+
+    def _reset_steps(self) -> None:
         self._buffers: dict[str, Array] = {}
         self._pending: concurrent.futures.Future[Any] | None = None
         self._results: dict[str, Any] | None = None
         self._last_error: BaseException | None = None
         #: What the last `forward` raised.
         self._failure: BaseException | None = None
-        self._is_closed = False
 
     @property
     def input_names(self) -> list[str]:
@@ -106,6 +127,11 @@ class OnnxModel:
         """The id of the process that runs it. It changes after a crash."""
         return os.getpid() if self._worker is None else self._worker.pid
 
+    @property
+    def pids(self) -> list[int]:
+        """The id of each replica's process."""
+        return [os.getpid()] if self._worker is None else self._worker.pids
+
     def run(self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None) -> dict[str, Any]:
         """Return the outputs by name: all of them, or those that are asked for."""
         try:
@@ -116,6 +142,33 @@ class OnnxModel:
             raise
         self._note(None)
         return results
+
+    def submit(
+        self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None
+    ) -> "concurrent.futures.Future[dict[str, Any]]":
+        """Like `run`, but return a future, which can be awaited, once the inputs are copied."""
+        method, arguments, names = self._request(feeds, outputs)
+        if self._worker is None:
+            arguments = copy.deepcopy(arguments)
+        return Run(
+            self._submit(method, arguments), functools.partial(self._named, method, names=names)
+        )
+
+    def with_timeout(self, call_timeout: float | None) -> Self:
+        """Return the same model, but with another `call_timeout`, and steps of its own."""
+        worker, twin = self._isolated("be stopped by call_timeout"), copy.copy(self)
+        twin._worker = worker = worker.with_timeout(call_timeout)  # noqa: SLF001
+        twin._call = worker.call  # noqa: SLF001
+        twin._reset_steps()  # noqa: SLF001
+        return twin
+
+    def ping(self, timeout: float | None = 5.0) -> float:
+        """As for a worker."""
+        return self._isolated("be pinged").ping(timeout)
+
+    def stats(self) -> "Stats":
+        """As for a worker."""
+        return self._isolated("have statistics").stats()
 
     def input(self, name: str, shape: int | Shape | None = None) -> Array:
         """Return the array that `forward` will read, to be filled in place. It starts as zeros.
@@ -153,11 +206,7 @@ class OnnxModel:
         self._results = None
         try:
             method, arguments, names = self._request(self._buffers, None)
-            if self._worker is not None:
-                self._pending = self._worker.submit(method, *arguments)
-            else:
-                self._thread = self._thread or concurrent.futures.ThreadPoolExecutor(1, "hal-onnx")
-                self._pending = self._thread.submit(self._call, method, *arguments)
+            self._pending = self._submit(method, arguments)
         except Exception as error:
             self._last_error = self._failure = error
             raise
@@ -205,6 +254,18 @@ class OnnxModel:
         if self._pending is not None and self._pending.done():
             self._collect()  # which ended earlier
         self._last_error = error
+
+    def _isolated(self, what: str) -> Worker:
+        self._check_open()
+        if self._worker is None:
+            raise ValueError(f"Only an isolated model can {what}.")
+        return self._worker
+
+    def _submit(self, method: str, arguments: Sequence[Any]) -> "concurrent.futures.Future[Any]":
+        if self._worker is not None:
+            return self._worker.submit(method, *arguments)
+        assert self._thread is not None
+        return self._thread.submit(self._call, method, *arguments)
 
     def _call_here(self, method: str, *arguments: Any) -> Any:
         return getattr(self._session, method)(*arguments)

@@ -4,32 +4,40 @@ import math
 import weakref
 from typing import TYPE_CHECKING, Any, Self
 
-from hal._checks import check_timeout
+from hal._checks import check_call_timeout, check_timeout
 from hal._facade import Facade
+from hal._importing import import_late
 from hal.ipc.references.remote import Proxy, check_attribute
+from hal.ipc.wire import dials
 from hal.ipc.wire.signals import GET
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-    from hal.ipc.client.supervisor import Supervisor
+    from hal.ipc.client.stats import Stats
+    from hal.ipc.client.team import Team
 
 
-class Endpoint(Facade["Supervisor"]):
+class Endpoint(Facade["Team"]):
     """An object in another process. Thread-safe."""
 
-    def _start(self, supervisor: "Supervisor") -> None:
+    def _start(self, team: "Team") -> None:
         # First, so that Ctrl-C cannot leave it running with no owner.
-        weakref.finalize(self, supervisor.begin_close).atexit = False
-        supervisor.driver.owner = weakref.ref(self)
-        supervisor.start()
-        self._inner = supervisor
-        self._driver = supervisor.driver
+        weakref.finalize(self, team.begin_close).atexit = False
+        team.dispatcher.owner = weakref.ref(self)
+        team.start()
+        self._inner = team
+        self._dispatcher, self._timeout = team.dispatcher, team.dispatcher.timeout
 
     @property
     def pid(self) -> int:
-        """The serving process's id. It changes on a restart."""
+        """The id of the worker, its first replica, or the process that has the server's name."""
         return self._inner.pid
+
+    @property
+    def pids(self) -> list[int]:
+        """The id of each process that runs calls. One changes on a restart."""
+        return [int(each.gauge.get(dials.PID)) or self.pid for each in self._dispatcher.drivers]
 
     @property
     def proxy(self) -> Any:
@@ -37,16 +45,54 @@ class Endpoint(Facade["Supervisor"]):
         return Proxy(self)
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Run a method and return its result. Arguments and results are trees."""
-        return self._driver.call(method, args, kwargs)
+        """Run a method and return its result, or for a generator a `RemoteIterator`."""
+        return self._dispatcher.call(method, args, kwargs, None, self._timeout)
 
     def submit(self, method: str, /, *args: Any, **kwargs: Any) -> "Future[Any]":
         """Like `call`, but return a future, which can be awaited, once the arguments are copied."""
-        return self._driver.submit(method, args, kwargs)
+        return self._dispatcher.submit(method, args, kwargs, None, self._timeout)
+
+    def broadcast(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Run a method on every replica, and return their results in the order of `pids`.
+
+        If any fails, it raises the first failure, once all have ended.
+        """
+        futures: list[Future[Any]] = []
+        try:
+            self._submit_to_all(futures, method, args, kwargs)
+            return _results_of(futures)
+        finally:
+            _cancel_all(futures)
 
     def get(self, name: str, /) -> Any:
         """Return one of the object's public attributes, as a call returns its result."""
         return self.call(GET, check_attribute(name))
+
+    def with_timeout(self, call_timeout: float | None) -> Self:
+        """Return the same endpoint, but with another `call_timeout`. Closing either closes both."""
+        timeout, twin = check_call_timeout(call_timeout), object.__new__(type(self))
+        # It holds this one, or dropping that would close it.
+        vars(twin).update(vars(self), _timeout=timeout, _origin=self._dispatcher.owner())
+        twin._inner = self._inner
+        return twin
+
+    def ping(self, timeout: float | None = 5.0) -> float:
+        """Check that a serving process is alive, even in a stuck method. Return the time it took.
+
+        It raises what a call would if there is none, and CallTimeoutError if it is stopped.
+        """
+        seconds: float = import_late("hal.ipc.client.health").ping(
+            self._inner, check_timeout("timeout", timeout)
+        )
+        return seconds
+
+    def stats(self) -> "Stats":
+        """Return its counts and latencies. They are read from shared memory, so it never waits."""
+        board = self._inner.board()
+        if not self._dispatcher.is_reentered():
+            self._dispatcher.catch_up()
+        stats: Stats = import_late("hal.ipc.client.stats").stats_of(board)
+        return stats
 
     def close(self, timeout: float | None = None) -> None:
         """Finish the calls already made, and end a worker or leave a server. Results stay valid.
@@ -65,8 +111,22 @@ class Endpoint(Facade["Supervisor"]):
         else:  # nobody is left to want the outstanding results
             self._inner.close_soon(0)
 
+    def _submit_to_all(
+        self, futures: "list[Future[Any]]", method: str, args: Any, kwargs: dict[str, Any]
+    ) -> None:
+        dispatcher = self._dispatcher
+        self._inner.refresh(self._timeout)
+        drivers = [each for each in dispatcher.drivers if each.refusal is None]
+        for driver in drivers if len(drivers) > 1 else [None]:
+            futures.append(dispatcher.submit_to(driver, method, args, kwargs, self._timeout))
 
-def check_call_timeout(seconds: object, name: str = "call_timeout") -> float:
-    if (timeout := check_timeout(name, seconds)) == 0:
-        raise ValueError(f"{name} must be more than 0 seconds, or None for no limit.")
-    return timeout
+
+def _results_of(futures: "list[Future[Any]]") -> list[Any]:
+    for future in futures:
+        future.exception()
+    return [future.result() for future in futures]
+
+
+def _cancel_all(futures: "list[Future[Any]]") -> None:
+    while futures:
+        futures.pop().cancel()

@@ -5,18 +5,22 @@ import copy
 import logging
 import math
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 from hal.errors import CallTimeoutError, ClosedError, HalError, WorkerDiedError
-from hal.ipc.client.driver import SLICE_SECONDS, Driver
+from hal.ipc.client import deadlines, upkeep
+from hal.ipc.client.dispatcher import Dispatcher
+from hal.ipc.client.driver import SLICE_SECONDS
 from hal.ipc.client.process import Process, Surroundings
 from hal.ipc.client.state import Call
 from hal.ipc.client.supervisor import EXIT_GRACE_SECONDS, Supervisor
 from hal.ipc.client.text import failure_of
 from hal.ipc.references.carrier import ReferenceLink
-from hal.ipc.references.leaves import packers
-from hal.ipc.wire.link import Received
+from hal.ipc.references.leaves import Exported, packers
+from hal.ipc.wire import dials
+from hal.ipc.wire.board import Board, note_death
+from hal.ipc.wire.link import Received, failed
 from hal.ipc.wire.signals import RESULT, START
 
 _log = logging.getLogger("hal")
@@ -27,23 +31,27 @@ _MOST_FRUITLESS_STARTS = 3
 _NO_RESTART = "Spawn another, or pass restart=True to have that done for you."
 
 
+class Plan(NamedTuple):
+    """How to start a worker."""
+
+    recipe: Any
+    surroundings: Surroundings
+    restart: bool
+    start_timeout: float = math.inf
+
+
 class Parent(Supervisor):
     closed_text = "The worker has been closed. Spawn another."
 
-    def __init__(
-        self,
-        recipe: Any,
-        timeout: float,
-        restart: bool,
-        surroundings: Surroundings,
-        start_timeout: float = math.inf,
-    ) -> None:
-        super().__init__(Driver(timeout, is_shared=False, allow_pickle=True))
-        self._recipe, self._start_timeout = recipe, start_timeout
-        self._restart = restart
+    def __init__(self, dispatcher: Dispatcher, board: Board, index: int, plan: Plan) -> None:
+        super().__init__(dispatcher, board, index)
+        self._recipe, self._surroundings, self._restart, self._start_timeout = plan
         self._process: Process | None = None
         self._fruitless_starts = 0
-        self._surroundings = surroundings
+        #: Where its process's comings and goings are shown.
+        self._gauge = self.driver.gauge
+        #: The call for which it is about to be killed.
+        self._overdue: Call | None = None
 
     def _abort(self) -> None:
         super()._abort()
@@ -56,13 +64,23 @@ class Parent(Supervisor):
         return is_wanted
 
     def _expire(self) -> float:
-        return self.driver.time_left()
+        late, left = deadlines.overdue(self.driver, is_shared=False)
+        for call in late:
+            slot = call.slot
+            if call.grace or slot is None or not slot.envelope.is_gentle:
+                self._overdue = call
+                return 0
+            overrun = time.monotonic() - (slot.envelope.since or math.inf) - call.timeout
+            call.grace = max(overrun, 0) + deadlines.GRACE_SECONDS
+            self.dispatcher.give_up(call, failed(self._cancelled(call)))
+        return min(left, deadlines.GRACE_SECONDS) if late else left
 
     def _end(self, is_idle: bool, begun: list[Call]) -> None:
         self._restart, self._recipe = False, None
         if self._process is not None:  # which `close` may kill meanwhile, if it loses patience
             self._process.end(EXIT_GRACE_SECONDS if is_idle else 0)
             self._process = None
+        note_death(self._gauge)
 
     def disown(self) -> None:
         super().disown()
@@ -95,9 +113,17 @@ class Parent(Supervisor):
             self._recipe = None
         self._adopt(link)
 
+    def _adopt(self, link: ReferenceLink) -> None:
+        super()._adopt(link)
+        self._gauge.put(dials.HAS_FAILED, False)
+        self._gauge.put(dials.IS_READY, True)
+
     def _construct(self, link: ReferenceLink, deadline: float) -> Received:
         """Tensors among the arguments are lent for as long as the constructor runs."""
-        packed, reply = packers[False].pack(self._recipe, "args", ()), None
+        board, reply = self.driver.board, None
+        assert board.export is not None
+        place = Exported(board.export), board.nbytes, self._index
+        packed = packers[False].pack((self._recipe, place), "args", ())
         references = packed.references
         try:
             if references is not None:
@@ -118,6 +144,8 @@ class Parent(Supervisor):
 
     def _launch(self) -> Process:
         self._process = process = Process(self._surroundings)
+        self._gauge.add(dials.RESTARTS, bool(self.pid))
+        self._gauge.put(dials.PID, process.pid)
         self.pid = process.pid
         return process
 
@@ -127,49 +155,75 @@ class Parent(Supervisor):
                 f"Worker {self.pid} was killed, since it took longer than "
                 f"{self._start_timeout:g} s to start. If it needs more time, raise start_timeout."
             )
-        if self._aborted or (self._closing and not self.driver.survey()[1]):
+        self._tend()
+        if self._aborted or (self._closing and not upkeep.survey(self.driver)[1]):
             raise self._closed()
 
     def _replace_worker(self) -> None:
         try:
             self._open()
         except Exception as error:
-            self._fruitless_starts += 1
-            retry = self._fruitless_starts < _MOST_FRUITLESS_STARTS
-            if not self._aborted and not (retry and isinstance(error, WorkerDiedError)):
-                self._fruitless_starts = 0
-                failure = error
-                self.driver.fail(self.driver.queued(), lambda _: self._not_replaced(failure))
+            if not self._aborted:
+                self._note_failed_start(error)
+
+    def _note_failed_start(self, error: Exception) -> None:
+        self._fruitless_starts += 1
+        may_retry = self._fruitless_starts < _MOST_FRUITLESS_STARTS
+        if not (may_retry and isinstance(error, WorkerDiedError)):
+            self._fruitless_starts = 0
+            self._fail_waiting(lambda _: self._not_replaced(error))
 
     def _lose(self, link: ReferenceLink, error: HalError | None) -> None:
         process, driver = self._process, self.driver
         assert process is not None
-        overdue = driver.oldest() if error is None else None
+        overdue, self._overdue = self._overdue if error is None else None, None
+        self._gauge.put(dials.IS_READY, False)
         process.end(0 if error is None else _DEATH_GRACE_SECONDS)
         self._process = None
-        begun = driver.disconnect()
+        note_death(self._gauge)
+        begun = upkeep.disconnect(driver)
         self._fruitless_starts = 0 if begun or link.peer_seen > 1 else self._fruitless_starts + 1
         link.close()
 
-        death = self._died(process, "after a call timed out" if overdue else "before this call")
-        if is_replaced := self._restart and self._fruitless_starts < _MOST_FRUITLESS_STARTS:
-            # Unless a call fails for it, nobody else hears that the worker's state is lost.
-            level = logging.INFO if begun or overdue else logging.WARNING
-            _log.log(level, "%s", process.died("and is being restarted", "Its state is lost."))
-            try:
-                self._launch()  # before anybody hears of the death and asks for `pid`
-            except HalError:
-                pass  # tried again, and reported, when a call needs it
-        else:
+        death = self._died(process, "before this call" if error else "after a call timed out")
+        is_heard = self._is_heard(error is None or bool(begun))
+        if not (is_replaced := self._restart and self._succeed(process, is_heard)):
             if not self._restart and not self._closing:
                 driver.refusal = lambda: copy.copy(death)
             self._fruitless_starts = 0
         if overdue is not None:
-            driver.fail([overdue], lambda call: self._timed_out(call, process))
-        driver.fail(begun, lambda call: self._died(process, f"during {call}"))
+            upkeep.fail(driver, [overdue], lambda call: self._timed_out(call, process))
+        upkeep.fail(driver, begun, lambda call: self._died_during(process, call))
         if not is_replaced:
-            driver.fail(driver.queued(), lambda _: copy.copy(death))
+            self._fail_waiting(lambda _: copy.copy(death))
         link.ledger.close()
+
+    def _is_heard(self, has_failed_a_call: bool) -> bool:
+        """Does the program learn of a death without the log?"""
+        return has_failed_a_call
+
+    def _succeed(self, process: Process, is_heard: bool) -> bool:
+        """See to a dead worker's successor, and say whether the waiting calls are kept for it."""
+        if self._fruitless_starts >= _MOST_FRUITLESS_STARTS:
+            return False
+        # Unless a call fails for it, nobody else hears that the worker's state is lost.
+        level = logging.INFO if is_heard else logging.WARNING
+        _log.log(level, "%s", process.died("and is being restarted", "Its state is lost."))
+        self._launch_early()
+        return True
+
+    def _launch_early(self) -> None:
+        """Before anybody hears of the death and asks for `pid`."""
+        with contextlib.suppress(HalError):  # tried again, and reported, when a call needs it
+            self._launch()
+
+    def _fail_waiting(self, make_error: Callable[[Call], BaseException]) -> None:
+        self._balancer.evacuate()
+        upkeep.fail(self.driver, upkeep.queued(self.driver), make_error)
+
+    def _died_during(self, process: Process, call: Call) -> WorkerDiedError:
+        (error := self._died(process, f"during {call}")).started = True
+        return error
 
     def _died(self, process: Process, when: str) -> WorkerDiedError:
         remedy = "Later calls go to a fresh worker." if self._restart else _NO_RESTART
@@ -178,7 +232,13 @@ class Parent(Supervisor):
     def _timed_out(self, call: Call, process: Process) -> CallTimeoutError:
         return CallTimeoutError(
             f"Worker {process.pid} was killed, since {call} took longer than "
-            f"{self.driver.timeout:g} s. If it needs more time, raise call_timeout."
+            f"{call.timeout:g} s. If it needs more time, raise call_timeout."
+        )
+
+    def _cancelled(self, call: Call) -> CallTimeoutError:
+        return CallTimeoutError(
+            f"Worker {self.pid} was told to stop {call}, which took longer than "
+            f"{call.timeout:g} s. If it needs more time, raise call_timeout."
         )
 
     def _not_replaced(self, cause: Exception) -> WorkerDiedError:

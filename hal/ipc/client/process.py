@@ -9,8 +9,9 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
+from hal._threads import start_thread
 from hal.errors import HalError, WorkerDiedError
 from hal.ipc.references.carrier import ReferenceLink
 from hal.ipc.wire.logs import Inlet
@@ -91,6 +92,8 @@ class Process:
         self._hooks = host_hooks()
         self._listener, address = self._hooks.hal_listen(None)
         self._lingered = False
+        #: Known only once it is watched.
+        self.has_died = False
         try:
             with _starting, contextlib.ExitStack() as undo:
                 undo.callback(self._stop_listening)
@@ -121,6 +124,17 @@ class Process:
             self.end(0)
             raise self.died("while starting")
         return None
+
+    def watch(self, on_death: Callable[[], object]) -> None:
+        """Have a thread call this as soon as the process has ended."""
+
+        def wait() -> None:
+            with contextlib.suppress(ChildProcessError):  # it has been reaped already
+                os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+            self.has_died = True
+            on_death()
+
+        start_thread("hal-watcher", wait)
 
     def kill(self) -> None:
         if self._popen.returncode is None:
@@ -159,7 +173,7 @@ class Process:
             how = f"was killed by {signal.Signals(-code).name}"
         else:
             how = f"was killed by signal {-code}"
-        error = WorkerDiedError(f"Worker {self.pid} {how} {when}. {remedy}")
+        error = WorkerDiedError(f"Worker {self.pid} {how} {when}. {remedy}".rstrip())
         error.returncode = code
         return error
 

@@ -10,7 +10,7 @@ The driver calls `Calls` under its lock. Ctrl-C can stop a method only where it 
 each is ordered so that what it then leaves is put right by `doubt`, or by doing it again.
 """
 
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Container
 from math import inf
 from typing import Any
@@ -20,7 +20,7 @@ NEW = "new"
 QUEUED = "queued"
 #: The peer has it. Whether it has begun is known only to whoever tries for its ticket.
 SENT = "sent"
-#: A part of its reply has come, so it has begun, and can never be sent again.
+#: Its caller has an iterator, to which the parts of its reply go. It can never be sent again.
 STREAMING = "streaming"
 #: Its caller has gone, but it may be running. It keeps its slot, through which the method can be
 #: told so, and its tensors stay lent until the reply.
@@ -36,6 +36,7 @@ _SEND = {NEW: SENT, QUEUED: SENT}
 _PART = {SENT: STREAMING, STREAMING: STREAMING, ABANDONED: ABANDONED}
 _ANSWER = {SENT: ANSWERED, STREAMING: ANSWERED, ABANDONED: ANSWERED, STAND_IN: ENDED}
 _RECALL = {SENT: QUEUED, ABANDONED: ENDED}
+_RELEASE = {QUEUED: NEW}
 _GIVE_UP = {NEW: ENDED, QUEUED: ENDED, SENT: ABANDONED, STREAMING: ABANDONED}
 _FAIL = dict.fromkeys((NEW, QUEUED, SENT, STREAMING, ABANDONED, STAND_IN), ENDED)
 
@@ -47,6 +48,22 @@ SURE, DOUBTFUL, ASKING = "sure", "doubtful", "asking"
 WINDOW_BYTES = 64 << 20
 
 
+class Inflow:
+    """What has come of a stream."""
+
+    def __init__(self) -> None:
+        #: The parts that have not been taken, and then what it ended with.
+        self.parts: deque[Any] = deque()
+        self.ending: Any = None
+        #: How many parts have come, with the empty one that opened it.
+        self.count = 1
+        #: Each is called when there is something to take.
+        self.wakers: list[Callable[[], object]] = []
+
+    def is_dry(self) -> bool:
+        return self.ending is None and not self.parts
+
+
 class Call:
     def __init__(self, kind: int, name: bytes, packed: Any, nbytes: int, references: Any) -> None:
         self.state = NEW
@@ -56,12 +73,19 @@ class Call:
         #: While it is in flight: its number, which is also its message's, and its slot.
         self.number = 0
         self.slot: Any = None
-        #: For a named server's client, when it is overdue.
-        self.deadline = inf
-        #: What its caller gets. It is set once: by the reply, a failure, or giving up.
+        #: Whose `Calls` it is among, and whether it must stay there, as a handle's call must.
+        self.driver: Any = None
+        self.is_pinned = False
+        #: Its `call_timeout`, and what has been added to that for a coroutine to wind up in.
+        self.timeout, self.grace = inf, 0.0
+        #: Since when its caller has been waiting, if that is being timed, or else 0.
+        self.since = 0.0
+        #: What its caller gets. It is set once: by a reply or its start, a failure, or giving up.
         self.outcome: Any = None
         #: Is given the outcome, unless the caller is looking out for that itself.
         self.notify: Callable[[Any], None] | None = None
+        #: Set by the first part of a reply.
+        self.inflow: Inflow | None = None
 
     def __str__(self) -> str:
         return f"the call to {self.name.decode()!r}" if self.name else "a call"
@@ -74,7 +98,10 @@ class Calls:
         self.queued: OrderedDict[Call, None] = OrderedDict()
         #: By number, oldest first.
         self.in_flight: dict[int, Call] = {}
-        #: They have no outcome yet, and somebody who cannot read the link is waiting for it.
+        #: Among those: the streams, which take no room in the window; and the pings and stand-ins.
+        self.streams: dict[int, Call] = {}
+        self._asides: dict[int, Call] = {}
+        #: Somebody who cannot read the link is waiting for their outcomes, or their next parts.
         self.watched: dict[Call, None] = {}
         #: They have an outcome to pass on or a loan to end, which the driver does with no lock.
         self.undelivered: dict[Call, None] = {}
@@ -84,28 +111,35 @@ class Calls:
         self._asked = 0
         #: No call in flight has larger arguments.
         self._largest = 0
+        #: No call can be overdue before this time.
+        self.due = inf
 
     # Questions
 
     def is_busy(self) -> bool:
         return bool(self.in_flight or self.queued) or self.certainty is not SURE
 
-    def is_awaited(self) -> bool:
+    def is_awaited(self, streams_count: bool = False) -> bool:
         """Does any caller still want an outcome?"""
         for call in self.in_flight.values():
-            if call.state is SENT or call.state is STREAMING:
+            if call.state is SENT or (streams_count and call.state is STREAMING):
                 return True
         return bool(self.queued)
 
+    def load(self) -> int:
+        """How many wait or run, as far as is known here."""
+        return len(self.queued) + len(self.in_flight) - len(self.streams) - len(self._asides)
+
     def has_room(self) -> bool:
-        count = len(self.in_flight)
+        count = len(self.in_flight) - len(self.streams)
         if self.certainty is not SURE or count >= self.threads + self._ahead:
             return False
         if count <= self.threads or count * self._largest < WINDOW_BYTES:
             return True
         nbytes = 0
         for call in self.in_flight.values():
-            nbytes += call.nbytes
+            if call.number not in self.streams:
+                nbytes += call.nbytes
         return nbytes < WINDOW_BYTES
 
     def may_send_new(self) -> bool:
@@ -113,20 +147,6 @@ class Calls:
 
     def next_to_send(self) -> Call | None:
         return next(iter(self.queued)) if self.queued and self.has_room() else None
-
-    def overdue(self, now: float) -> tuple[list[Call], float]:
-        """Return the calls that are past their deadlines, and the next deadline."""
-        late, soonest = [], inf
-        for call in self.in_flight.values():
-            if call.outcome is None and call.deadline <= now:
-                late.append(call)
-            elif call.outcome is None:
-                soonest = min(soonest, call.deadline)
-        for call in self.queued:  # which are in the order of their deadlines, or very nearly
-            if call.deadline > now:
-                return late, min(soonest, call.deadline)
-            late.append(call)
-        return late, soonest
 
     def missing(self, ping: int, unanswered: Container[int]) -> list[Call]:
         """Given what a ping found: the calls that never arrived, or whose replies were lost."""
@@ -140,7 +160,8 @@ class Calls:
         self.queued[call] = None
 
     def watch(self, call: Call) -> None:
-        if call.outcome is None:
+        inflow = call.inflow
+        if call.outcome is None or (inflow is not None and inflow.is_dry()):
             self.watched[call] = None
 
     def send(self, call: Call, number: int, slot: Any) -> None:
@@ -152,20 +173,35 @@ class Calls:
         if before is QUEUED:
             del self.queued[call]
 
-    def send_ping(self, ping: Call, number: int, slot: Any) -> None:
-        """It needs no room, and passes the queue. Nobody waits for it but `missing`."""
-        self.send(ping, number, slot)
-        ping.state = _GIVE_UP[ping.state]
-        if self.certainty is DOUBTFUL:
+    def send_aside(self, aside: Call, number: int, slot: Any, is_ping: bool) -> None:
+        """A ping or a nudge needs no room, and passes the queue. No caller waits for it."""
+        self.send(aside, number, slot)
+        aside.state = _GIVE_UP[aside.state]
+        self._asides[number] = aside
+        if is_ping and self.certainty is DOUBTFUL:
             self.certainty, self._asked = ASKING, number
 
-    def hear_part(self, number: int) -> Call | None:
+    def hear_part(self, number: int, part: Any) -> Call | None:
         """Return the call that wants this part of a reply, if any does."""
         call = self.in_flight.get(number)
-        if call is None or call.state is STAND_IN:
+        if call is None or number in self._asides:
             return None
-        call.state = _PART[call.state]
-        return call if call.state is STREAMING else None
+        inflow = call.inflow
+        if inflow is None:
+            inflow = Inflow()
+            call.state, call.inflow, self.streams[number] = _PART[call.state], inflow, call
+            if call.state is STREAMING:
+                call.outcome, call.since = part, 0.0
+        elif call.state is STREAMING:
+            inflow.parts.append(part)
+            inflow.count += 1
+        if call.state is not STREAMING:
+            return None
+        if self.watched and call in self.watched:
+            del self.watched[call]
+        if call.notify is not None or inflow.wakers:
+            self.undelivered[call] = None
+        return call
 
     def answer(self, number: int, outcome: Any) -> Call | None:
         call = self.in_flight.get(number)
@@ -183,13 +219,19 @@ class Calls:
         if state is ENDED and call.references is not None:
             self.undelivered[call] = None
         if is_reply_due:
-            self.in_flight[call.number] = stand_in
+            self.in_flight[call.number] = self._asides[call.number] = stand_in
         else:
             del self.in_flight[call.number]
         call.state, call.number, call.slot = state, 0, None
         if state is QUEUED:
             self.queued[call] = None
             self.queued.move_to_end(call, last=False)
+
+    def release(self, call: Call) -> None:
+        """It is to go to another peer."""
+        call.state = _RELEASE[call.state]
+        del self.queued[call]
+        self.watched.pop(call, None)
 
     def give_up(self, call: Call, outcome: Any) -> None:
         """Its caller has cancelled it, run out of time, or been interrupted."""
@@ -210,17 +252,24 @@ class Calls:
         self.threads, self.certainty = 1, SURE
 
     def _move_on(self, call: Call, state: str, outcome: Any) -> None:
+        number, inflow = call.number, call.inflow
         if call.state is QUEUED:
             del self.queued[call]
         elif call.slot is not None and state is not ABANDONED:
-            del self.in_flight[call.number]
+            del self.in_flight[number]
             call.slot = None
-            if self.certainty is ASKING and call.number == self._asked:
+            if inflow is not None:
+                del self.streams[number]
+            if self._asides and number in self._asides:
+                del self._asides[number]
+            if self.certainty is ASKING and number == self._asked:
                 self.certainty = SURE
+        if inflow is not None and call.state is STREAMING:
+            inflow.ending = outcome
         call.state, call.packed = state, None
         if call.outcome is None:
             call.outcome = outcome
-            if self.watched and call in self.watched:
-                del self.watched[call]
-        if call.notify is not None or call.references is not None:
+        if self.watched and call in self.watched:
+            del self.watched[call]
+        if call.notify is not None or call.references is not None or inflow is not None:
             self.undelivered[call] = None

@@ -8,14 +8,21 @@ import functools
 import os
 import threading
 import time
+from collections.abc import Sequence
 from queue import Empty, SimpleQueue
 
 from hal._exiting import Stage, at_exit
+from hal._native import Lock
 from hal._threads import Latch, Race, start_thread
 from hal.errors import ClosedError, HalError
-from hal.ipc.client.driver import REST_SECONDS, SLICE_SECONDS, Driver
+from hal.ipc.client import upkeep
+from hal.ipc.client.balancing import Balancer
+from hal.ipc.client.dispatcher import Dispatcher
+from hal.ipc.client.driver import Driver
 from hal.ipc.client.state import Call
+from hal.ipc.client.upkeep import REST_SECONDS
 from hal.ipc.references.carrier import ReferenceLink
+from hal.ipc.wire.board import Board
 
 #: For a worker that has been hung up on to run its exit handlers.
 EXIT_GRACE_SECONDS = 5.0
@@ -36,30 +43,48 @@ class Supervisor:
     closed_text: str
     serves_a_device = False
 
-    def __init__(self, driver: Driver) -> None:
-        self.driver = driver
+    def __init__(self, dispatcher: Dispatcher, board: Board, index: int) -> None:
+        """It is for the process that has this gauge of the board."""
+        self.dispatcher, self.driver = dispatcher, Driver(dispatcher.lock, board, index)
+        self._index, self._balancer = index, Balancer(dispatcher, self.driver)
+        board.hold(self)
         self.pid = 0
         self._link: ReferenceLink | None = None
         self._closing = False
         self._aborted = False
+        #: Has another taken its place? It then ends once its calls and its streams have.
+        self._is_superseded = False
         self._closed = functools.partial(ClosedError, self.closed_text)
-        self._ready: SimpleQueue[BaseException | None] = SimpleQueue()
         self._finished = Latch()
         #: Won by its thread's id, or by a `start` that Ctrl-C stopped before there was one.
         self._start = Race()
 
     # For any thread
 
-    def start(self) -> None:
-        """Return once calls can be made."""
-        try:
-            start_thread("hal-supervisor", self._run)
-            if (error := self._ready.get()) is not None:
-                raise error
-        except BaseException:
-            if not self._start.is_won_by(self):
-                self.close(0)
-            raise
+    def launch(self, news: SimpleQueue[BaseException | None]) -> None:
+        """`news` is given None once calls can be made, or else why they cannot."""
+        start_thread("hal-supervisor", self._run, news)
+
+    def undo_start(self) -> None:
+        if self._start.is_won_by(self):
+            self.driver.board.let_go(self)
+            self._finished.set()
+        else:
+            self.close(0)
+
+    def supersede(self) -> None:
+        self._is_superseded = True
+        self.driver.wake.put(None)
+
+    def hand_calls_on(self) -> None:
+        self._balancer.evacuate()
+
+    @property
+    def is_finished(self) -> bool:
+        return self._finished.is_set
+
+    def await_end(self, timeout: float) -> None:
+        self._finished.wait(timeout)
 
     def begin_close(self) -> None:
         """Take no more calls, and stop once those taken are done. Takes no lock."""
@@ -85,7 +110,7 @@ class Supervisor:
 
     def close_soon(self, patience: float) -> None:
         """Give calls `patience` seconds, or an idle worker the time that it needs to exit."""
-        busy = self.driver.is_reentered() or self.driver.survey()[1]
+        busy = self.driver.is_reentered() or upkeep.survey(self.driver)[1]
         self.close(patience if busy else EXIT_GRACE_SECONDS)
 
     def _abort(self) -> None:
@@ -117,6 +142,10 @@ class Supervisor:
         """With the turn: close the link, and fail or keep its calls."""
         raise NotImplementedError
 
+    def _tend(self) -> None:
+        """Before each step: move the calls that would do better elsewhere."""
+        self._balancer.tend()
+
     def _mend(self, busy: bool) -> bool:
         """With no link: try for a new one if that is wanted, and say whether it was."""
         return False
@@ -129,7 +158,7 @@ class Supervisor:
 
     # In the supervisor's thread
 
-    def _run(self) -> None:
+    def _run(self, news: SimpleQueue[BaseException | None]) -> None:
         if not self._start.is_won_by(threading.get_ident()):
             return
         _running.add(self)
@@ -138,9 +167,9 @@ class Supervisor:
                 self.driver.completer.start()
                 self._begin()
             except BaseException as error:
-                self._ready.put(error)
+                news.put(error)
                 return
-            self._ready.put(None)
+            news.put(None)
             while self._step():
                 pass
         finally:
@@ -154,8 +183,11 @@ class Supervisor:
     def _step(self) -> bool:
         """Do the next thing, or wait for it. Return False when there never will be one."""
         closing = self._closing  # read first: no call is taken after it is set
-        busy, awaited = self.driver.survey()
-        if self._aborted or (closing and not awaited):
+        is_superseded = self._is_superseded
+        self.dispatcher.close_dropped()
+        self._tend()
+        busy, awaited = upkeep.survey(self.driver, streams_count=is_superseded and not closing)
+        if self._aborted or ((closing or is_superseded) and not awaited):
             return False
         if self._link is None and self._mend(busy):
             pass
@@ -167,29 +199,29 @@ class Supervisor:
 
     def _attend(self, link: ReferenceLink) -> None:
         driver, left = self.driver, self._expire()
-        if pause := driver.take_turn(left <= 0):
+        if pause := upkeep.take_turn(driver, left <= 0):
             self._nap(min(pause, max(left, REST_SECONDS)))
             return
         try:
-            is_quiet = driver.fault is None and not driver.read(min(max(left, 0), SLICE_SECONDS))
+            is_quiet = driver.fault is None and not driver.read(min(max(left, 0), driver.slice))
             is_overdue = is_quiet and left <= 0 and self._expire() <= 0
             if (driver.fault is not None or is_overdue) and not self._aborted:
                 self._link = None
                 self._lose(link, driver.fault)
         finally:
-            driver.give_turn_back()
+            upkeep.give_turn_back(driver)
 
     def _rest(self) -> None:
         link, driver = self._link, self.driver
-        if not driver.may_sleep():
+        if not upkeep.may_sleep(driver):
             self._nap(REST_SECONDS)
         elif link is not None and link.ledger.news:
             if not self._nap(_NEWS_SECONDS):
-                driver.ping_if_idle()
+                upkeep.ping_if_idle(driver)
         elif link is not None and link.slot_bytes() > _IDLE_SLOT_BYTES:
             latest = link.sequence
             if not self._nap(_IDLE_SECONDS):
-                driver.ping_if_idle(sheds_unless_after=latest)
+                upkeep.ping_if_idle(driver, sheds_unless_after=latest)
         else:
             self._nap(None)
 
@@ -202,33 +234,62 @@ class Supervisor:
 
     def _adopt(self, link: ReferenceLink) -> None:
         self._link = link
-        self.driver.connect(link)
+        link.resolver.make_handle = self.dispatcher.make_handle
+        upkeep.connect(self.driver, link)
 
     def _stop(self) -> None:
         link, driver = self._link, self.driver
         self._link, driver.refusal = None, self._closed
-        while pause := driver.take_turn(True):
+        while pause := upkeep.take_turn(driver, True):
             self._nap(pause)
         begun: list[Call] = []
         is_idle = False
         if link is not None:
-            begun = driver.disconnect()
-            if is_idle := not (begun or driver.queued()):
+            begun = upkeep.disconnect(driver)
+            # A generator, or a coroutine, gets the time to clean up that an idle worker has.
+            is_idle = all(call.inflow or call.slot.envelope.is_gentle for call in begun)
+            if not (begun or upkeep.queued(driver)):
                 self._part(link)
             link.close()
         self._end(is_idle, begun)
-        driver.fail(
-            begun + driver.queued(),
+        upkeep.fail(
+            driver,
+            begun + upkeep.queued(driver),
             lambda call: ClosedError(f"The client was closed before {call} ended."),
         )
-        driver.give_turn_back()
+        upkeep.give_turn_back(driver)
         if link is not None:
             link.ledger.close()
+        driver.board.let_go(self)
 
     def disown(self) -> None:
-        self.driver.disown(_inherited)
+        self.driver.lock = self.dispatcher.lock = Lock()  # which another thread may have held
+        upkeep.disown(self.driver, _inherited)
         self._link, self._finished = None, Latch()
         self._finished.set()
+
+
+def start_all(supervisors: Sequence[Supervisor]) -> None:
+    """Return once each can take calls."""
+    try:
+        _launch_all(supervisors)
+    except BaseException:
+        _undo_all(supervisors)
+        raise
+
+
+def _launch_all(supervisors: Sequence[Supervisor]) -> None:
+    news = SimpleQueue[BaseException | None]()
+    for supervisor in supervisors:
+        supervisor.launch(news)
+    for _ in supervisors:
+        if (error := news.get()) is not None:
+            raise error
+
+
+def _undo_all(supervisors: Sequence[Supervisor]) -> None:
+    for supervisor in supervisors:
+        supervisor.undo_start()
 
 
 def _inherited() -> ClosedError:

@@ -3,26 +3,32 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from hal.ipc.client.endpoint import Endpoint, check_call_timeout
+from hal._checks import check_call_timeout, check_limit, check_positive
+from hal.ipc.client.endpoint import Endpoint
 from hal.plugin.discovery import host_hooks
 
 if TYPE_CHECKING:
-    from hal.ipc.client.supervisor import Supervisor
+    from hal.ipc.client.parent import Plan
+    from hal.ipc.client.team import Team
 
 
 class Worker(Endpoint):
-    """An object in a process of its own. Thread-safe; its calls run one at a time, in order."""
+    """An object in a process of its own, or in several. Thread-safe.
 
-    def __init__(self, supervisor: "Supervisor", name: str) -> None:
+    Each process runs its plain calls one at a time, in order.
+    """
+
+    def __init__(self, team: "Team", name: str) -> None:
         self._name = name
-        self._start(supervisor)
+        self._start(team)
 
     def __reduce__(self) -> Any:
         raise TypeError("A worker belongs to the process that spawned it, and cannot be pickled.")
 
     def __repr__(self) -> str:
-        state = "" if self._driver.refusal is None else ", ended"
-        return f"<hal.Worker {self._name}, pid {self.pid}{state}>"
+        state = ", ended" * all(each.refusal is not None for each in self._dispatcher.drivers)
+        pids = f"pid{'s' * (len(self.pids) > 1)} {', '.join(map(str, self.pids))}"
+        return f"<hal.Worker {self._name}, {pids}{state}>"
 
 
 def spawn(
@@ -32,9 +38,11 @@ def spawn(
     kwargs: Mapping[str, Any] | None = None,
     *,
     call_timeout: float | None = None,
-    restart: bool = False,
+    restart: bool | None = None,
     env: Mapping[str, str | None] | None = None,
     start_timeout: float | None = None,
+    replicas: int | None = None,
+    max_queued: int | None = None,
 ) -> Worker:
     """Make `factory(*args, **kwargs)` in a new process, and return once it is ready for calls.
 
@@ -44,28 +52,59 @@ def spawn(
 
     `env` changes its environment: None removes a variable. A start that takes longer than
     `start_timeout` seconds raises CallTimeoutError.
+
+    With `replicas`, there are so many processes, and a call goes to the least busy. One that dies
+    is replaced at once, unless `restart` is False. While `max_queued` calls are waiting to begin,
+    another raises OverloadedError.
     """
+    args, kwargs = check_factory("spawn", factory, args, kwargs)
+    timeout, most = check_call_timeout(call_timeout), check_limit("max_queued", max_queued)
+    count = 0 if replicas is None else check_positive("replicas", replicas)
+    restart = count > 0 if restart is None else restart
+    plan = plan_of(factory, (factory, args, kwargs), restart, env, start_timeout)
+    # Imported here, so that a worker, which imports this package, need not pay for them.
+    from hal.ipc.client.dispatcher import Dispatcher
+    from hal.ipc.client.parent import Parent
+    from hal.ipc.client.replica import Replica
+    from hal.ipc.client.team import Team
+    from hal.ipc.wire.board import Board, Terms
+
+    team = Team(Dispatcher(timeout, is_shared=False, allow_pickle=True))
+    board, kind = Board.for_workers(Terms(count, max_queued=most)), Replica if count else Parent
+    team.enlist([kind(team.dispatcher, board, index, plan) for index in range(count or 1)])
+    return Worker(team, getattr(factory, "__qualname__", type(factory).__name__))
+
+
+def check_factory(
+    subject: str, factory: object, args: object, kwargs: object
+) -> tuple[tuple[Any, ...], Mapping[str, Any]]:
     if not callable(factory):
-        raise TypeError(f"spawn takes a class, or a function that makes one, not {factory!r}.")
+        raise TypeError(f"{subject} takes a class, or a function that makes one, not {factory!r}.")
     if not isinstance(args, tuple | list):
         raise TypeError(f"args must be a tuple, not {type(args).__name__}. Write args=(value,).")
     if not isinstance(kwargs, Mapping | None):
         raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}.")
-    timeout = check_call_timeout(call_timeout)
+    return tuple(args), kwargs or {}
+
+
+def plan_of(
+    factory: object,
+    making: tuple[Callable[..., Any], tuple[Any, ...], Mapping[str, Any]],
+    restart: bool,
+    env: Mapping[str, str | None] | None,
+    start_timeout: float | None,
+) -> "Plan":
+    """`making` is what the worker calls, with its arguments. Errors name the user's `factory`."""
     patience = check_call_timeout(start_timeout, "start_timeout")
     _check_environment(env)
     host_hooks()
-    # Imported here, so that a worker, which imports this package, need not pay for them.
-    from hal.ipc.client.parent import Parent
+    from hal.ipc.client.parent import Plan
     from hal.ipc.client.process import Surroundings
     from hal.ipc.client.recipe import write_recipe
 
     remedy = "Open files, locks and the like in the constructor instead."
-    recipe = write_recipe(
-        factory, tuple(args), kwargs or {}, f"{factory!r} and its arguments", remedy
-    )
-    supervisor = Parent(recipe, timeout, restart, Surroundings(env or {}), patience)
-    return Worker(supervisor, getattr(factory, "__qualname__", type(factory).__name__))
+    recipe = write_recipe(*making, f"{factory!r} and its arguments", remedy)
+    return Plan(recipe, Surroundings(env or {}), restart, patience)
 
 
 def _check_environment(env: object) -> None:

@@ -135,8 +135,9 @@ class Ledger:
         if isinstance(item, Token):
             if item.ledger is not self:
                 raise ClosedError(
-                    "A RemoteObject in this call came from another client, or from a worker that "
-                    "has since been restarted. Ask this one for a new handle."
+                    "A RemoteObject in this call came from another client, from another replica "
+                    "than the rest, from before a fork, or from a process that has since been "
+                    "restarted. Ask this one for a new handle."
                 )
             return HANDLE, index, item.value
         if self._objects is None:

@@ -46,9 +46,9 @@ class RemoteObject(Facade[Token | None]):
     The object is let go when the handle is released or dropped, or its client closes or dies.
     """
 
-    def __init__(self, token: Token, type_name: str, driver: Any, owner: object) -> None:
+    def __init__(self, token: Token, type_name: str, dispatcher: Any, owner: object) -> None:
         self._inner = token
-        self._type_name, self._driver = type_name, driver
+        self._type_name, self._dispatcher = type_name, dispatcher
         self._owner = owner  # or dropping the worker would close it
 
     @property
@@ -58,11 +58,11 @@ class RemoteObject(Facade[Token | None]):
 
     def call(self, method: str, /, *args: Any, **kwargs: Any) -> Any:
         """Run one of the object's public methods, and return its result."""
-        return self._driver.call(method, args, kwargs, self)
+        return self._dispatcher.call(method, args, kwargs, self)
 
     def submit(self, method: str, /, *args: Any, **kwargs: Any) -> "Future[Any]":
         """Like `call`, but return a future as soon as the arguments have been copied."""
-        future: Future[Any] = self._driver.submit(method, args, kwargs, self)
+        future: Future[Any] = self._dispatcher.submit(method, args, kwargs, self)
         return future
 
     def get(self, name: str, /) -> Any:

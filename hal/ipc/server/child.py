@@ -1,8 +1,8 @@
 """The worker's side: make the object, then answer calls until the caller hangs up."""
 
+import contextlib
 import ctypes
 import gc
-import math
 import os
 import signal
 import sys
@@ -11,8 +11,12 @@ from typing import Any, NoReturn
 from hal.errors import ClosedError, NotFoundError
 from hal.ipc.references.carrier import ReferenceLink
 from hal.ipc.references.leaves import packer_for_parent
+from hal.ipc.server.agenda import Agenda
+from hal.ipc.server.batched import batched_names
+from hal.ipc.server.replies import Replier
 from hal.ipc.server.session import Session
 from hal.ipc.wire import logs
+from hal.ipc.wire.board import Board
 from hal.ipc.wire.link import Received
 from hal.ipc.wire.signals import START
 from hal.plugin.discovery import adopt_host, host_hooks
@@ -32,30 +36,31 @@ class _Child(Session):
         global title, parent_origin
         if request.kind != START:
             return super().control(request)
-        origin, levels, data, arrays = request.tree
+        (origin, levels, data, arrays), (memory, nbytes, index) = request.tree
         parent_origin = origin
         logs.adopt_levels(levels)
-        self.packer = packer_for_parent(origin)
+        self.replier.packer = packer_for_parent(origin)
         #: The globals of the parent's script, which last even while none of its functions is here.
         self._namespace = namespace_of(origin)
         factory, args, kwargs, _ = load(data, arrays, [])
         named = factory if hasattr(factory, "__qualname__") else type(factory)
         title = f"worker {getattr(named, '__module__', '')}.{named.__qualname__}"
+        board = Board.of_parent(memory.export, nbytes)
         self.target = factory(*args, **kwargs)
+        self.link.later_names = batched_names(self.target)
+        self.replier.board, self.replier.gauge = board, board.gauges[index]
         return None
 
-    def run(self) -> None:
-        try:
-            while True:
-                self.serve(math.inf)
-        except ClosedError:
-            pass
-        except SystemExit as exit:
-            _exit_now(exit.code)
+
+def _serve(child: _Child, agenda: Agenda) -> None:
+    serve = child.serve
+    while True:
+        agenda.turn(serve)
 
 
-def _exit_now(code: object) -> NoReturn:
+def _exit_now(exit: BaseException) -> NoReturn:
     """A caller is waiting, and an orderly exit can take seconds or wait for threads for ever."""
+    code = exit.code if isinstance(exit, SystemExit) else repr(exit)
     try:
         if not isinstance(code, int | None):
             print(code, file=sys.stderr)
@@ -85,8 +90,13 @@ def main(host: str, address: str, parent: str, log: str) -> None:
         link = ReferenceLink(hooks, hooks.hal_connect(address), "the caller", is_server=True)
     except NotFoundError:
         return  # closed while this process was starting
-    child = _Child(link, None, stops_on_ctrl_c=False, allow_pickle=True)
+    agenda = Agenda(1, _exit_now)
+    child = _Child(link, None, agenda, Replier(link, stops_on_ctrl_c=False, allow_pickle=True))
     try:
-        child.run()
+        with contextlib.suppress(ClosedError):
+            _serve(child, agenda)
+    except SystemExit as exit:
+        _exit_now(exit)
     finally:
         child.close()
+        agenda.stop()

@@ -2,32 +2,36 @@
 
 cimport cython
 
-from hal._native.core cimport Packed as CPacked
-from hal._native.core cimport Packer as CPacker
+from hal.ipc.server.replies cimport Job, Replier
+from hal.ipc.server.streams cimport Outlet, Stream
+from hal.ipc.wire.gauge cimport Gauge
 from hal.ipc.wire.link cimport Link, Received
-from hal.ipc.wire.slots cimport OutSlot
 
-cdef object _GET
-cdef int CALL, CALL_ON, PING, RESULT, WITHDRAWN
+cdef object _GET, _PROBE
+cdef int CALL, CALL_ON, NUDGE, PING, WITHDRAWN
 
 
 cdef class Session:
-    cdef public object link, target, lock
-    cdef public set unanswered
-    cdef public bint is_closed
+    cdef public object link, target
+    cdef readonly Replier replier
+    cdef readonly Outlet outlet
     cdef Link _wire
-    cdef object _resolver
-    cdef public CPacker packer
-    cdef bint _stops_on_ctrl_c, _allow_pickle
-
-    @cython.locals(request=Received)
-    cpdef Received receive(self, timeout)
-
-    @cython.locals(slot=OutSlot, packed=CPacked, kind=int, is_own=bint, is_reported=bint, is_written=bint)
-    cpdef answer(self, Received request)
+    cdef object _agenda, _resolver
+    cdef bint _is_inline, _takes_calls
+    cdef readonly Py_ssize_t window
+    cdef Py_ssize_t _widest
 
     @cython.final
-    cdef _run(self, Received request)
+    @cython.locals(request=Received, may_gather=bint)
+    cdef bint _work(self, Job job, bint is_reader) except -1
 
     @cython.final
-    cdef _let_go(self, Received request)
+    @cython.locals(request=Received, gauge=Gauge)
+    cdef bint _run(self, Job job, bint is_reader) except -1
+
+    @cython.final
+    @cython.locals(stream=Stream, is_paused=bint)
+    cdef bint _take(self, Job job, bint is_reader, result) except -1
+
+    @cython.locals(request=Received, replier=Replier, job=Job)
+    cpdef bint serve(self, timeout) except -1

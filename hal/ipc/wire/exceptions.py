@@ -9,12 +9,12 @@ from typing import Any
 
 import hal.errors as errors
 from hal._native.terms import PLAIN_TYPES
-from hal.errors import CallTimeoutError, ClosedError, RemoteError, WorkerDiedError
+from hal.errors import CallTimeoutError, ClosedError, OverloadedError, RemoteError, WorkerDiedError
 from hal.tree.messages import pack
 from hal.tree.records import look_up
 
 #: These stay plain RemoteErrors, so that a caller can tell a method's from its own.
-_THE_CALLERS_OWN = (CallTimeoutError, ClosedError, WorkerDiedError)
+_THE_CALLERS_OWN = (CallTimeoutError, ClosedError, OverloadedError, WorkerDiedError)
 _MOST_CAUSES = 8
 
 

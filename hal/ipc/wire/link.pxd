@@ -3,11 +3,12 @@
 cimport cython
 from libc.stdint cimport uint32_t, uint64_t
 
+from hal._native.core cimport Envelope as CEnvelope
 from hal._native.core cimport Packed as CPacked
 from hal._native.core cimport Signal as CSignal
 from hal.ipc.wire.slots cimport Inbox, InSlot, Outbox, OutSlot
 
-cdef int CALL_ON, FAILED, TRACE, WITHDRAWN, HAS_PARCEL, HAS_SLOT_DESCRIPTOR, VERSION
+cdef int CALL_ON, FAILED, PART, TRACE, WITHDRAWN, HAS_PARCEL, HAS_SLOT_DESCRIPTOR, VERSION
 cdef int ENVELOPE_BYTES, SPARE_SIGNALS
 
 
@@ -15,7 +16,10 @@ cdef int ENVELOPE_BYTES, SPARE_SIGNALS
 @cython.freelist(4)
 cdef class Received:
     cdef public int kind
-    cdef public object number, name, tree, envelope, give_back
+    cdef public object number, name, tree, give_back
+    cdef public CEnvelope envelope
+    cdef public double since
+    cdef public bint is_part
 
 
 cdef class Link:
@@ -25,6 +29,7 @@ cdef class Link:
     cdef CSignal _told, _heard
     cdef public object channel, goodbye, on_new_slot
     cdef public bint begins_at_once
+    cdef public set later_names
     cdef public uint64_t sequence, peer_seen
     cdef bint _is_closed
     cdef bytes _peer_masks

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Container, Sequence
+from time import monotonic
 from typing import Any, Protocol
 
 from hal import _notices
@@ -16,6 +17,7 @@ from hal.ipc.wire.signals import (
     HAS_PARCEL,
     HAS_SLOT_DESCRIPTOR,
     MAX_NAME_BYTES,
+    PART,
     SPARE_SIGNALS,
     TRACE,
     VERSION,
@@ -55,8 +57,11 @@ class Received:
 
     def __init__(self, kind: int, number: int, name: bytes, tree: Any) -> None:
         self.kind, self.number, self.name, self.tree = kind, number, name, tree
-        #: Where its ticket lies, if the link has left that for whoever begins the call.
+        #: A call's ticket and notes. When the link took the ticket, or 0 if it left that.
         self.envelope: Envelope | None = None
+        self.since = 0.0
+        #: It stays true if the part turns out to be FAILED.
+        self.is_part = kind == PART
         #: Ends the loan of a request's tensors.
         self.give_back: Callable[[], None] | None = None
 
@@ -84,8 +89,10 @@ class Link:
         self._outbox = Outbox(hooks, share)
         self._inbox = Inbox(hooks, f"A message from {peer}", share)
         self._interpreter = Interpreter(allow_pickle)
-        #: Does a call begin as soon as it is read? If not, its ticket is left in its slot.
+        #: Does a call begin as soon as it is read? If not, its ticket is left in its slot, as
+        #: it is for the methods with these names.
         self.begins_at_once = True
+        self.later_names: set[bytes] = set()
         #: Once a named server has said it: why, and the limit that it has reached.
         self.goodbye: tuple[int, str] | None = None
         self.on_new_slot: Callable[[], None] | None = None
@@ -239,9 +246,14 @@ class Link:
     def _read(
         self, message: Received, slot: InSlot, flags: int, descriptors: Sequence[Descriptor]
     ) -> None:
-        if message.kind <= CALL_ON and not self.begins_at_once:
+        if message.kind > CALL_ON:
+            slot.envelope.take_ticket()  # which tells its sender that it has been read
+        elif not self.begins_at_once or (self.later_names and message.name in self.later_names):
             message.envelope = slot.envelope
-        elif not slot.envelope.take_ticket() and message.kind <= CALL_ON:
+        elif slot.envelope.take_ticket():
+            message.envelope, message.since = slot.envelope, monotonic()
+            slot.envelope.note_start(message.since)
+        else:
             message.kind = WITHDRAWN
         # Even that of a call which was withdrawn, since later ones build on what it says.
         resolve = self._open_parcel(slot.parcel(), descriptors) if flags & HAS_PARCEL else None
@@ -280,6 +292,10 @@ class Link:
         """Drop this side's slots, and have the peer drop its own on the next message."""
         self._outbox.clear()
         self.start_afresh()
+
+    def set_aside(self, slot: OutSlot) -> None:
+        """Never write in it again. Both sides keep it for as long as they use its notes."""
+        self._outbox.drop([slot])
 
     def drop_read_slots(self) -> None:
         self._outbox.drop_read()

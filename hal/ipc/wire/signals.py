@@ -16,16 +16,23 @@ changes. So one that is lost, to Ctrl-C at the wrong moment, is made good by the
 
 from hal._native import Signal
 
-#: Requests. CALL_ON is a call of its first argument's method. A PING never waits for a thread.
-START, CALL, CALL_ON, PING = range(4)
-#: Replies. A PONG's tree is the list of the client's calls that have yet to be answered.
-RESULT, ERROR, PONG = range(4, 7)
+#: Requests. CALL_ON is a call of its first argument's method. A PING never waits for a thread, and
+#: nor does a NUDGE, which only has the serving side look at the notes of the client's streams.
+START, CALL, CALL_ON, PING, NUDGE = range(5)
+#: Replies. A PONG's tree has the client's calls that have yet to be answered, each with the count
+#: of its parts so far. A stream is an empty PART, then a PART for each item, and then its reply.
+RESULT, ERROR, PONG, PART = range(5, 9)
 #: The rest have no slot. FAILED is a message that could not be written or read, and an exception
-#: stands in for its tree. WITHDRAWN is a call that was taken back before it began. WELCOME's number
-#: is how many calls the server takes at once. TRACE asks the serving side to join a trace.
-FAILED, WITHDRAWN, WELCOME, GOODBYE, TRACE = range(7, 12)
+#: stands in for its tree. WITHDRAWN is a call that was taken back before it began, or a coroutine
+#: that was cancelled. WELCOME's number is how many calls the server takes at once. TRACE asks the
+#: serving side to join a trace.
+FAILED, WITHDRAWN, NUDGED, WELCOME, GOODBYE, TRACE = range(9, 15)
 #: Why a named server says goodbye.
-STOPPED, FULL, OUT_OF_DESCRIPTORS = range(3)
+STOPPED, FULL, OUT_OF_DESCRIPTORS, HAS_REPLICAS = range(4)
+
+#: In place of a name, each message of a stream has one byte. That counts the parts before it, so
+#: that a loss is noticed, and may ask for a nudge when it has been read, or when it has been taken.
+COUNT_MASK, NUDGE_IF_READ, NUDGE_IF_TAKEN = 63, 64, 128
 
 #: The most that a method's name takes of a backend's 250 bytes.
 MAX_NAME_BYTES = 118
@@ -33,12 +40,13 @@ MAX_NAME_BYTES = 118
 CALLS_AHEAD = 7
 #: What a channel may have to hold besides calls or their replies, such as pings.
 SPARE_SIGNALS = 8
-#: The most calls in flight on one link. With leases and pings, each needs one of 256 slots.
-MOST_CALLS = 224
+#: The most calls in flight on one link, and the most unread messages of its streams. With leases
+#: and pings, each needs one of 256 slots.
+MOST_CALLS, MOST_PARTS = 207, 16
 
 #: The flags: has the message a parcel, and is the first descriptor its slot's? The other bits are
 #: the protocol's version, since a server and its client may be of different releases.
-HAS_PARCEL, HAS_SLOT_DESCRIPTOR, VERSION = 1, 2, 3 << 2
+HAS_PARCEL, HAS_SLOT_DESCRIPTOR, VERSION = 1, 2, 4 << 2
 
 
 def heading_of(data: bytes) -> tuple[int | None, int, bytes]:
@@ -57,3 +65,5 @@ def trace_notice(key: int) -> bytes:
 #: In place of a method's name, it asks for the attribute that the argument names or, with a
 #: second argument, whether that can be called.
 GET = "<get>"
+#: And this asks for nothing, and is left out of the statistics.
+PROBE = "<probe>"

@@ -1,7 +1,7 @@
 """Slots: the shared memory that carries messages. Each side writes its own and reads the other's.
 
 A slot holds one message at a time: a header, a packed tree, and perhaps a *parcel*, which describes
-the tree's references. The header has the message's ticket, and then where the parcel lies.
+the tree's references. The header has the message's ticket, its notes, and where the parcel lies.
 
 Whoever takes the ticket decides a call's fate. The server takes it to begin the call, and the
 client takes it to be sure that the call never begins.
@@ -76,7 +76,7 @@ class Outbox:
         needed = max(nbytes, SMALLEST_SLOT)
         if seen >= self._next_trim:
             self._next_trim = seen + _IDLE_MESSAGES
-            self._drop(self._free(seen - _IDLE_MESSAGES + 1, leased, in_flight))
+            self.drop(self._free(seen - _IDLE_MESSAGES + 1, leased, in_flight))
         for slot in self._slots:
             is_fit = needed <= slot.size <= _MOST_OVERSIZE * needed
             if is_fit and _is_free(slot, seen, leased, in_flight):
@@ -87,11 +87,11 @@ class Outbox:
         return sum([slot.size for slot in self._slots])
 
     def clear(self) -> None:
-        self._drop(self._slots)
+        self.drop(self._slots)
 
     def drop_read(self) -> None:
         """The peer keeps any of these that it still has arrays over."""
-        self._drop([slot for slot in self._slots if not slot.envelope.has_ticket()])
+        self.drop([slot for slot in self._slots if not slot.envelope.has_ticket()])
 
     def _free(self, seen: int, leased: int, in_flight: Container[int]) -> list[OutSlot]:
         return [slot for slot in self._slots if _is_free(slot, seen, leased, in_flight)]
@@ -99,7 +99,7 @@ class Outbox:
     def _grow(self, needed: int, free: list[OutSlot]) -> OutSlot:
         if len(self._slots) < _PLENTY_OF_SLOTS:
             free = [slot for slot in free if slot.size < needed <= _MOST_OVERSIZE * slot.size]
-        self._drop(free)
+        self.drop(free)
         if len(self._slots) == _MOST_SLOTS:
             raise CorruptDataError("The peer claims more slots than it can have in use.")
         size = with_room(needed)
@@ -116,7 +116,8 @@ class Outbox:
         self._slots.append(slot)
         return slot
 
-    def _drop(self, slots: list[OutSlot]) -> None:
+    def drop(self, slots: list[OutSlot]) -> None:
+        slots = [slot for slot in self._slots if slot in slots]
         self._slots = [slot for slot in self._slots if slot not in slots]
         self.live = sum([slot.bit for slot in self._slots])
         for slot in slots:

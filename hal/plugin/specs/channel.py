@@ -9,7 +9,7 @@ from hal.plugin.marks import hookspec
 
 #: A backend implements all of these or none.
 SETS = (("listen", "locate", "accept", "ready", "connect", "send", "recv", "hang_up"),)
-OPTIONAL = ("capacity",)
+OPTIONAL = ("capacity", "rename")
 
 
 class ChannelSpecs:
@@ -25,6 +25,13 @@ class ChannelSpecs:
 
         It has `name`, if one is given, until it is hung up or its process dies. Raises
         AlreadyExistsError if another listener of this user's has that.
+        """
+
+    @hookspec
+    def hal_rename(self, listener: Any, name: str) -> None:
+        """Give a name to a listener that has none, taking it from any other that has it.
+
+        At no moment does the name lead nowhere. A server needs this for `replace=True`.
         """
 
     @hookspec

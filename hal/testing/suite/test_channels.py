@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 
+import numpy as np
 import pytest
 
 import hal
@@ -206,6 +207,37 @@ def test_a_name_is_one_listeners_until_it_is_hung_up(here, peer, name):
     assert peer.locate(name) is None
     address = peer.hold_name(name)
     assert here.locate(name) == (address, peer.pid())
+
+
+def test_a_name_is_taken_over_in_one_step(host_hooks, name):
+    if "hal_rename" not in host_hooks.present:
+        pytest.skip("it has no hal_rename")
+    (old, _), (new, address) = host_hooks.hal_listen(name), host_hooks.hal_listen(None)
+    try:
+        host_hooks.hal_rename(new, name)
+        host_hooks.hal_hang_up(old)
+        assert host_hooks.hal_locate(name) == (address, os.getpid())
+    finally:
+        host_hooks.hal_hang_up(old)
+        host_hooks.hal_hang_up(new)
+    assert host_hooks.hal_locate(name) is None
+
+
+def test_a_board_is_shared_and_each_seat_has_one_holder(host_hooks, name):
+    if "hal_post_board" not in host_hooks.present:
+        pytest.skip("it has no boards")
+    assert host_hooks.hal_open_board(name) is None
+    board, posted = host_hooks.hal_post_board(name, np.arange(16, dtype=np.uint8))
+    (first, view, one), (second, _, two) = (host_hooks.hal_open_board(name) for _ in range(2))
+    view[0] = 99
+    assert (posted.tolist(), one, two) == ([99, *range(1, 16)], 1, 2)
+    host_hooks.hal_leave_board(first)
+    assert [host_hooks.hal_is_seated(second, seat) for seat in range(4)] == [1, 0, 1, 0]
+    host_hooks.hal_leave_board(board)
+    assert (host_hooks.hal_is_seated(second, 0), host_hooks.hal_open_board(name)) == (False, None)
+    for each in (second, second, first):
+        host_hooks.hal_leave_board(each)
+    assert view[0] == 99
 
 
 def test_a_death_is_noticed_although_a_child_of_the_peer_lives_on(

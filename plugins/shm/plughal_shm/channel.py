@@ -5,7 +5,7 @@ import socket
 from collections.abc import Sequence
 
 import hal
-from hal.errors import ClosedError, NotFoundError
+from hal.errors import ClosedError, ConfigError, NotFoundError
 from hal.plugin import Descriptor, hookimpl
 from plughal_shm import system
 from plughal_shm.lanes import gone
@@ -21,8 +21,17 @@ class ChannelHooks:
         with system.explained("listen for other processes"):
             listener = Listener(address)
             if name is not None:
-                listener.owned.append(Nameplate(name, address))
+                listener.owned.append(Nameplate(name, address, replace=False))
         return listener, address
+
+    @hookimpl
+    def hal_rename(self, listener: Listener, name: str) -> None:
+        if not isinstance(listener, Listener):  # a subclass may have channels of its own
+            raise ConfigError(
+                f"{type(self).__name__} cannot take a name over: it needs hal_rename."
+            )
+        with system.explained(f"take over the name {name!r}"):
+            listener.owned.append(Nameplate(name, listener.address, replace=True))
 
     @hookimpl
     def hal_locate(self, name: str) -> tuple[str, int] | None:

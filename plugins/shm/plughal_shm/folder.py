@@ -18,8 +18,10 @@ from plughal_shm import locks
 
 BUNDLE_SUFFIX = b".bundle"
 SERVER_SUFFIX = b".server"
+BOARD_SUFFIX = b".board"
 #: A finished file has such a name for a moment, on its way to replacing another.
 _DRAFT_SUFFIX = b".draft"
+_SUFFIXES = BUNDLE_SUFFIX, SERVER_SUFFIX, BOARD_SUFFIX, _DRAFT_SUFFIX
 _NAME_MAX = 255
 _RENAME_PATIENCE_SECONDS = 5.0
 
@@ -115,12 +117,14 @@ class Folder:
             return False
         return os.path.samestat(found, status)
 
-    def files(self, most: int | None = None) -> Iterator[tuple[bytes, int]]:
+    def files(
+        self, most: int | None = None, suffixes: tuple[bytes, ...] = _SUFFIXES
+    ) -> Iterator[tuple[bytes, int]]:
         """Yield each of our files, with a descriptor that lasts until the next is asked for."""
         with os.scandir(self.descriptor) as entries:
             names = [entry.name for entry in islice(entries, most)]
         for file in map(os.fsencode, names):
-            if file.endswith((BUNDLE_SUFFIX, SERVER_SUFFIX, _DRAFT_SUFFIX)):
+            if file.endswith(suffixes):
                 try:
                     opened = self.open(file)
                 except CorruptDataError:

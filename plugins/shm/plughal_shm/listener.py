@@ -24,6 +24,7 @@ class Listener(Endpoint):
     """Its poller also watches the processes that are connecting, and its channels."""
 
     def __init__(self, address: str) -> None:
+        self.address = address
         #: They have connected, but have yet to send their lanes.
         self._callers: list[Channel] = []
         #: By descriptor. None stands for the listener, which must be freed once it is dropped.

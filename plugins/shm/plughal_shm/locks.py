@@ -15,6 +15,8 @@ from plughal_shm import system
 _F_OFD_GETLK, _F_OFD_SETLK = 36, 37
 _FLOCK = struct.Struct("hhqqi4x")
 _MADV_DONTFORK = 10
+#: A board's seats are exclusive locks on the bytes after this one.
+_SEATS = 2
 
 
 class Lock(NamedTuple):
@@ -41,17 +43,25 @@ def try_lock(descriptor: int, lock: Lock) -> bool:
     return True
 
 
+def try_seat(descriptor: int, seat: int) -> bool:
+    return try_lock(descriptor, Lock(fcntl.F_WRLCK, _SEATS + seat, 1))
+
+
+def is_seated(descriptor: int, seat: int) -> bool:
+    return _held_on(descriptor, _SEATS + seat) == fcntl.F_WRLCK
+
+
 def has_users(descriptor: int) -> bool:
-    return _is_shared(descriptor, 0)
+    return _held_on(descriptor, 0) == fcntl.F_RDLCK
 
 
 def has_publisher(descriptor: int) -> bool:
-    return _is_shared(descriptor, 1)
+    return _held_on(descriptor, 1) == fcntl.F_RDLCK
 
 
-def _is_shared(descriptor: int, byte: int) -> bool:
+def _held_on(descriptor: int, byte: int) -> int:
     found = fcntl.fcntl(descriptor, _F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, byte, 1, 0))
-    return bool(_FLOCK.unpack(found)[0] == fcntl.F_RDLCK)
+    return int(_FLOCK.unpack(found)[0])
 
 
 def pin(descriptor: int, *, inheritable: bool) -> int:

@@ -23,9 +23,9 @@ _MOST_BYTES = 100
 
 
 class Nameplate:
-    def __init__(self, name: str, address: str) -> None:
+    def __init__(self, name: str, address: str, replace: bool) -> None:
         with no_fork, Folder(folder_path()) as folder:
-            self._draft = draft = Draft(folder, file_name(name, SERVER_SUFFIX), replace=False)
+            self._draft = draft = Draft(folder, file_name(name, SERVER_SUFFIX), replace)
         try:
             draft.write(0, [np.frombuffer(f"{address} {os.getpid()}".encode(), np.uint8)])
             draft.commit(persist=False)

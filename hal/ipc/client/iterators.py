@@ -1,0 +1,156 @@
+"""The iterator that a caller gets from a generator."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import Any, Protocol, Self
+
+from hal.ipc.client.futures import CANCELLED
+from hal.ipc.client.state import STREAMING, Call
+from hal.ipc.client.text import failure_of
+from hal.ipc.wire.link import Received
+from hal.ipc.wire.signals import NUDGE_IF_TAKEN, PART, RESULT
+
+#: How long a thread that waits for an item reads the link itself.
+_READ_SECONDS = 0.002
+
+
+class _Dispatcher(Protocol):
+    allow_pickle: bool
+
+    def poll_part(self, call: Call, seconds: float) -> Received | None: ...
+
+    def await_part(self, call: Call, wake: Callable[[], object]) -> None: ...
+
+    def stop_awaiting(self, call: Call, wake: Callable[[], object]) -> None: ...
+
+    def give_up(self, call: Call, outcome: Received) -> None: ...
+
+    def drop(self, call: Call) -> None: ...
+
+
+class RemoteIterator:
+    """The items of a generator in a worker or a server, for `for` and for `async for`.
+
+    The generator runs a few items ahead. Closing or dropping the iterator stops it.
+    """
+
+    _is_over = True
+
+    def __init__(self, call: Call, dispatcher: _Dispatcher, owner: object) -> None:
+        self._call, self._dispatcher = call, dispatcher
+        self._owner = owner  # or dropping the worker would close it
+        self._is_over = self._owes_a_turn = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        while not self._is_over:
+            part = self._dispatcher.poll_part(self._call, _READ_SECONDS)
+            if part is None:
+                self._sleep()
+            elif part.kind == PART:
+                return part.tree
+            else:
+                raise StopIteration(*self._end(part))
+        raise StopIteration
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Any:
+        import asyncio
+
+        if self._owes_a_turn:  # or a quick generator would keep the loop from its other tasks
+            self._owes_a_turn = False
+            await asyncio.sleep(0)
+        while not self._is_over:
+            part = self._dispatcher.poll_part(self._call, 0)
+            if part is None:
+                await self._doze(asyncio.get_running_loop(), asyncio.Event())
+            elif part.kind == PART:
+                self._owes_a_turn = bool(part.name[0] & NUDGE_IF_TAKEN)
+                return part.tree
+            else:
+                self._end(part)
+        raise StopAsyncIteration
+
+    def close(self) -> None:
+        """Stop the generator, which runs its `finally`. It does not wait for that."""
+        if not self._is_over:
+            self._is_over = True
+            if self._call.driver.is_reentered():
+                self._dispatcher.drop(self._call)
+            else:
+                self._dispatcher.give_up(self._call, CANCELLED)
+            self._let_go()
+
+    async def aclose(self) -> None:
+        """The same as `close`, for `contextlib.aclosing`."""
+        self.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        if hasattr(self, "_dispatcher") and self._call.state is STREAMING:
+            self._dispatcher.drop(self._call)
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "A RemoteIterator belongs to the client that got it, and cannot be pickled. "
+            "To pass its items on from a method, write `yield from`."
+        )
+
+    def __repr__(self) -> str:
+        return f"<hal.RemoteIterator of {self._call.name.decode()!r}{', ended' * self._is_over}>"
+
+    def _sleep(self) -> None:
+        mailbox = SimpleQueue[None]()
+        wake = functools.partial(mailbox.put, None)
+        try:
+            self._dispatcher.await_part(self._call, wake)
+            mailbox.get()
+        finally:
+            self._dispatcher.stop_awaiting(self._call, wake)
+
+    async def _doze(self, loop: Any, has_news: Any) -> None:
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has been closed
+                loop.call_soon_threadsafe(has_news.set)
+
+        try:
+            self._dispatcher.await_part(self._call, wake)
+            await has_news.wait()
+        finally:
+            self._dispatcher.stop_awaiting(self._call, wake)
+
+    def _end(self, ending: Received) -> tuple[Any, ...]:
+        """Raise what the generator did, or return what it returned, if anything."""
+        was_over, self._is_over = self._is_over, True
+        self._let_go()
+        if was_over or ending is CANCELLED:
+            return ()
+        try:
+            if ending.kind != RESULT:
+                raise failure_of(ending, self._dispatcher.allow_pickle)
+            return () if ending.tree is None else (ending.tree,)
+        finally:
+            ending.tree = None  # or the traceback would hold its own exception
+
+    def _let_go(self) -> None:
+        assert self._call.inflow is not None
+        self._owner = None
+        if self._call.state is not STREAMING:
+            self._call.inflow.parts.clear()

@@ -1,0 +1,81 @@
+"""The calls that a batched method will run together."""
+
+from collections.abc import Sequence
+from time import monotonic
+from typing import Any
+
+from hal.ipc.server.batched import Batched
+from hal.ipc.server.cancelling import current
+from hal.ipc.server.replies import Job
+
+
+class Batch:
+    """Its calls keep their tickets until it begins, so that they can be cancelled or moved.
+
+    Once it has begun, it stands for them all, and has the methods of a job.
+    """
+
+    def __init__(self, method: Batched, row: int) -> None:
+        self.method, self._row = method, row
+        self.due = monotonic() + method.wait
+        self._members: list[tuple[Job, Sequence[Any]]] = []
+        self._jobs: list[Job] = []
+
+    def add(self, job: Job, values: Sequence[Any]) -> bool:
+        """Say whether it is full."""
+        job.defer()
+        job.envelope.note_gentle(True)
+        job.envelope.note_start(0)
+        self._members.append((job, values))
+        return len(self._members) >= self.method.max_size and (
+            sum([_is_wanted(job) for job, _ in self._members]) >= self.method.max_size
+        )
+
+    def begin(self) -> list[Sequence[Any]]:
+        """Return the values of the calls that are still wanted."""
+        members, self._members = self._members, []
+        rows, now = [], monotonic()
+        for job, values in members:
+            job.envelope.note_gentle(False)
+            if job.is_dropped() or not job.claim():
+                job.withdraw()
+                job.reply_if_heard()
+            else:
+                job.begin(self._row, now)
+                job.is_own = False
+                self._jobs.append(job)
+                rows.append(values)
+        current.set(self)
+        return rows
+
+    def is_cancelled(self) -> bool:
+        return all(job.is_cancelled() for job in self._jobs)
+
+    def turn_gentle(self) -> None:
+        for job in self._jobs:
+            job.turn_gentle()
+
+    def take(self, results: Any) -> None:
+        for job, result in zip(self._jobs, self.method.split(results, len(self._jobs))):
+            try:
+                job.take(result)
+            except Exception as error:
+                job.fail(error)
+
+    def fail(self, error: BaseException) -> None:
+        first, *others = self._jobs
+        first.fail(error)
+        for job in others:
+            job.fail_like(first)
+
+    def withdraw(self) -> None:
+        for job in self._jobs:
+            job.withdraw()
+
+    def reply_if_heard(self) -> None:
+        for job in self._jobs:
+            job.reply_if_heard()
+
+
+def _is_wanted(job: Job) -> bool:
+    return not job.is_dropped() and (job.request.since != 0 or job.envelope.has_ticket())
