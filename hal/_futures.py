@@ -15,10 +15,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Generator
-from concurrent.futures import Future, InvalidStateError
+from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
 
+from hal._sleepers import Sleeper
 from hal._threads import Latch, start_thread
 from hal.errors import ClosedError
 
@@ -101,12 +102,20 @@ class Pending(Future[Any]):
     def __await__(self) -> Generator[Any, None, Any]:
         import asyncio
 
-        # asyncio refuses to pass a StopIteration on, and its waiter would then never wake.
-        relay: Future[None] = Future()
-        relay.add_done_callback(lambda _: relay.cancelled() and self.cancel())
-        self.add_done_callback(lambda _: _finish(relay))
-        yield from asyncio.wrap_future(relay).__await__()
-        if self.cancelled():
+        if self._state == _PENDING:
+            self._check_at_home()
+            latch, sleeper = self.__dict__.setdefault("_latch", Latch()), Sleeper()
+            latch.tell(sleeper)
+            try:
+                self._watch()
+                if self._state == _PENDING:
+                    yield from sleeper.future
+            except asyncio.CancelledError:
+                self.cancel()
+                raise
+            finally:
+                latch.forget(sleeper)
+        if self._state in _CANCELLED:
             raise asyncio.CancelledError
         return self.result()
 
@@ -159,9 +168,12 @@ class Pending(Future[Any]):
     def _is_at_home(self) -> bool:
         return self._process is _process
 
-    def _wait(self, timeout: float | None) -> None:
+    def _check_at_home(self) -> None:
         if self._process is not _process:
             raise ClosedError("This future completes only in the process that submitted the work.")
+
+    def _wait(self, timeout: float | None) -> None:
+        self._check_at_home()
         if timeout is None:
             self._hurry(math.inf)
         elif timeout > 0:
@@ -184,11 +196,6 @@ class _OnLoop:
     def __call__(self, future: Future[Any]) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has been closed
             self._loop.call_soon_threadsafe(self.on_loop, future)
-
-
-def _finish(relay: Future[None]) -> None:
-    with contextlib.suppress(InvalidStateError):  # its waiter has been cancelled
-        relay.set_result(None)
 
 
 class Completer:

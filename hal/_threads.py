@@ -39,6 +39,13 @@ class Latch:
             with contextlib.suppress(RuntimeError):  # it is being set again
                 waiter.release()
 
+    def tell(self, waiter: Any) -> None:
+        """Have `set` call its `release`, perhaps twice, until `forget`."""
+        self._waiters.append(waiter)
+
+    def forget(self, waiter: Any) -> None:
+        self._waiters.remove(waiter)
+
     def wait(self, timeout: float | None = None) -> bool:
         if not self.is_set:
             (waiter := threading.Lock()).acquire()

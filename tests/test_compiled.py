@@ -38,7 +38,7 @@ def test_the_setting_chooses_the_core(built, monkeypatch):
         ours = [each for name, each in sys.modules.items() if name.startswith(("hal", "plughal"))]
         print(hal.compiled, sum(each.__file__.endswith(".so") for each in ours))
     """
-    for setting, printed in (("0", "False 0\n"), ("1", "True 11\n")):
+    for setting, printed in (("0", "False 0\n"), ("1", "True 13\n")):
         monkeypatch.setenv("HAL_COMPILED", setting)
         assert run_python(code) == printed
 

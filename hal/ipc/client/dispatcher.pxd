@@ -57,3 +57,9 @@ cdef class Dispatcher:
 
     @cython.locals(driver=Driver, inflow=Inflow, part=Received)
     cpdef Received poll_part(self, Call call, double seconds)
+
+    @cython.locals(driver=Driver)
+    cdef _note_taken(self, Call call, Py_ssize_t count)
+
+    @cython.locals(driver=Driver)
+    cpdef watch(self, Call call)

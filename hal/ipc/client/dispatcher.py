@@ -255,7 +255,7 @@ class Dispatcher:
                 driver.rouse()
 
     def _sleep_for(self, call: Call) -> None:
-        mailbox = SimpleQueue[Received]()
+        mailbox: SimpleQueue[Received] = SimpleQueue()
         with self.lock:
             if call.outcome is not None:
                 return
@@ -288,7 +288,8 @@ class Dispatcher:
     def _note_taken(self, call: Call, count: int) -> None:
         if call.slot is not None:
             call.slot.envelope.note_taken(count & 255)
-            call.driver.nudge()
+            driver = call.driver
+            driver.nudge()
 
     def await_part(self, call: Call, wake: Callable[[], object]) -> None:
         """Have `wake` called once a stream has something to take, until `stop_awaiting`."""

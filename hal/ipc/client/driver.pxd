@@ -44,9 +44,9 @@ cdef class Driver:
     @cython.locals(thread=cython.ulong)
     cpdef read_for(self, Call call, double seconds)
 
-    cdef _read_all(self)
+    cpdef read_all(self)
 
-    @cython.locals(deadline=double, inflow=Inflow)
+    @cython.locals(deadline=double, inflow=Inflow, has_read=bint)
     cdef _read_until(self, Call call, double seconds)
 
     cpdef bint callers_may_read(self) except -1
@@ -74,3 +74,6 @@ cdef class Driver:
 
     @cython.locals(inflow=Inflow, count=Py_ssize_t)
     cpdef deliver_one(self, Call call)
+
+
+cdef bint _is_pending(Call call, Inflow inflow) except -1

@@ -26,6 +26,7 @@ from hal.ipc.client.state import (
     SURE,
     Call,
     Calls,
+    Inflow,
 )
 from hal.ipc.wire.board import Board
 from hal.ipc.wire.dials import FINISHED, HAS_FAILED, IS_READY, TICKING
@@ -35,6 +36,7 @@ from hal.ipc.wire.signals import (
     COUNT_MASK,
     FAILED,
     MOST_CALLS,
+    MOST_PARTS,
     NUDGE,
     NUDGE_IF_READ,
     PING,
@@ -220,9 +222,11 @@ class Driver:
                     return
                 self.reader = thread
             if call is None:
-                self._read_all()
+                self.read_all()
             else:
                 self._read_until(call, seconds)
+                if self.calls.watched:  # which saves waking the supervisor for each
+                    self.read_all()
             self._end_turn()
         except BaseException:
             with self.lock:
@@ -234,19 +238,22 @@ class Driver:
                 self.rouse()
             raise
 
-    def _read_all(self) -> None:
-        for _ in range(len(self.calls.in_flight)):
-            if not (self.read(0) and self.callers_may_read()):
+    def read_all(self) -> None:
+        """With the turn: deal with what has come already."""
+        for _ in range(len(self.calls.in_flight) + MOST_PARTS * bool(self.calls.streams)):
+            if not (self.callers_may_read() and self.read(0)):
                 break
 
     def _read_until(self, call: Call, seconds: float) -> None:
-        deadline = seconds if seconds == inf else monotonic() + seconds
-        inflow = call.inflow
-        while (call.outcome is None if inflow is None else inflow.is_dry()) and call.driver is self:
-            self.read(min(max(seconds, 0.0), self.slice))
-            if deadline != inf:
-                seconds = deadline - monotonic()
-            if seconds <= 0 or not self.callers_may_read():
+        inflow, deadline = call.inflow, 0.0
+        while _is_pending(call, inflow) and call.driver is self:
+            has_read = self.read(min(max(seconds, 0.0), self.slice))
+            if not (_is_pending(call, inflow) and self.callers_may_read()):
+                break
+            if deadline == 0:  # only now, since most waits end with their first message
+                deadline = monotonic() + seconds - (0 if has_read else min(seconds, self.slice))
+            seconds = deadline - monotonic()
+            if seconds <= 0:
                 break
 
     def callers_may_read(self) -> bool:
@@ -396,6 +403,10 @@ class Driver:
         self.calls.undelivered.pop(call, None)
         if call.state is not state or (inflow is not None and inflow.count != count):
             self.deliver_one(call)  # since there has been news meanwhile
+
+
+def _is_pending(call: Call, inflow: Inflow | None) -> bool:
+    return call.outcome is None if inflow is None else inflow.is_dry()
 
 
 def _lost(call: Call) -> Received:

@@ -1,11 +1,12 @@
 """The iterator that a caller gets from a generator."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from queue import SimpleQueue
+from time import monotonic
 from typing import Any, Protocol, Self
 
+from hal._sleepers import Sleeper
 from hal.ipc.client.futures import CANCELLED
 from hal.ipc.client.state import STREAMING, Call
 from hal.ipc.client.text import failure_of
@@ -14,6 +15,8 @@ from hal.ipc.wire.signals import NUDGE_IF_TAKEN, PART, RESULT
 
 #: How long a thread that waits for an item reads the link itself.
 _READ_SECONDS = 0.002
+#: A task polls for the first of these, if its last wait took less than the second.
+_POLL_SECONDS, _QUICK_SECONDS = 50e-6, 300e-6
 
 
 class _Dispatcher(Protocol):
@@ -41,7 +44,7 @@ class RemoteIterator:
     def __init__(self, call: Call, dispatcher: _Dispatcher, owner: object) -> None:
         self._call, self._dispatcher = call, dispatcher
         self._owner = owner  # or dropping the worker would close it
-        self._is_over = self._owes_a_turn = False
+        self._is_over = self._owes_a_turn = self._is_quick = False
 
     def __iter__(self) -> Self:
         return self
@@ -67,9 +70,9 @@ class RemoteIterator:
             self._owes_a_turn = False
             await asyncio.sleep(0)
         while not self._is_over:
-            part = self._dispatcher.poll_part(self._call, 0)
+            part = self._dispatcher.poll_part(self._call, 0) or self._poll_briefly()
             if part is None:
-                await self._doze(asyncio.get_running_loop(), asyncio.Event())
+                await self._doze()
             elif part.kind == PART:
                 self._owes_a_turn = bool(part.name[0] & NUDGE_IF_TAKEN)
                 return part.tree
@@ -117,7 +120,7 @@ class RemoteIterator:
         return f"<hal.RemoteIterator of {self._call.name.decode()!r}{', ended' * self._is_over}>"
 
     def _sleep(self) -> None:
-        mailbox = SimpleQueue[None]()
+        mailbox: SimpleQueue[None] = SimpleQueue()
         wake = functools.partial(mailbox.put, None)
         try:
             self._dispatcher.await_part(self._call, wake)
@@ -125,14 +128,19 @@ class RemoteIterator:
         finally:
             self._dispatcher.stop_awaiting(self._call, wake)
 
-    async def _doze(self, loop: Any, has_news: Any) -> None:
-        def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has been closed
-                loop.call_soon_threadsafe(has_news.set)
+    def _poll_briefly(self) -> Received | None:
+        """While items come quickly, that costs the loop less than being woken for them does."""
+        end, part = monotonic() + _POLL_SECONDS * self._is_quick, None
+        while part is None and self._call.driver.reader == 0 and monotonic() < end:
+            part = self._dispatcher.poll_part(self._call, 0)
+        return part
 
+    async def _doze(self) -> None:
+        wake, start = (sleeper := Sleeper()).release, monotonic()
         try:
             self._dispatcher.await_part(self._call, wake)
-            await has_news.wait()
+            await sleeper.future
+            self._is_quick = monotonic() - start < _QUICK_SECONDS
         finally:
             self._dispatcher.stop_awaiting(self._call, wake)
 

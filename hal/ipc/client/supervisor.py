@@ -204,6 +204,8 @@ class Supervisor:
             return
         try:
             is_quiet = driver.fault is None and not driver.read(min(max(left, 0), driver.slice))
+            if not is_quiet and (driver.calls.watched or driver.calls.streams):
+                driver.read_all()
             is_overdue = is_quiet and left <= 0 and self._expire() <= 0
             if (driver.fault is not None or is_overdue) and not self._aborted:
                 self._link = None

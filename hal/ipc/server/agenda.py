@@ -5,16 +5,17 @@ gathers batches, and the others do the rest. Coroutines have a thread of their o
 """
 
 import functools
-import math
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
+from math import inf
 from queue import SimpleQueue
 from time import monotonic
 from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
 from hal._importing import import_late
+from hal._native import Lock
 from hal._threads import start_thread
 from hal.ipc.server.batched import Batched
 from hal.ipc.server.batches import Batch
@@ -38,9 +39,10 @@ class Agenda:
         self._open: dict[object, Batch] = {}
         #: Those whose time has not come.
         self._waiting: dict[Batch, None] = {}
-        self._lock = threading.Lock()
+        self._due = inf
+        self._lock: Any = Lock()
         self._loop: Loop | None = None
-        self._was_slow = False
+        self._was_slow = self._has_filled = False
 
     def start(self) -> None:
         for _ in range(self.threads if self.threads > 1 else 0):
@@ -70,40 +72,48 @@ class Agenda:
 
     def gather(self, job: Job, method: Batched, values: Sequence[Any], row: int) -> None:
         with self._lock:
-            if (batch := self._open.get(method.function)) is None:
+            batch = self._open.get(method.function)
+            if batch is None:
                 self._open[method.function] = batch = Batch(method, row)
-                self._waiting[batch] = None
-            if is_full := batch.add(job, values):
+                self._waiting[batch], self._due = None, min(self._due, batch.due)
+            is_full = batch.add(job, values)
+            if is_full:
                 del self._open[method.function]
         if is_full and batch in self._waiting:
+            self._has_filled = True
             self._release(batch)
 
     def turn(self, take: Callable[[float], bool]) -> None:
         """Read some requests, and do some of the work. `take` says whether any came in time."""
-        has_taken = take(self._patience() if self._ready or self._waiting else math.inf)
-        if has_taken and (self._waiting or (self._ready and self._was_slow)):
+        self._has_filled = False
+        if self._ready:
+            has_taken = take(0)
+        else:
+            has_taken = take(max(self._due - monotonic(), 0) if self._waiting else inf)
+        is_due = bool(self._waiting) and self._due <= monotonic()
+        if has_taken and (is_due or (self._was_slow and self._ready)):
             self._take_more(take)
-        if self._waiting:
-            now = monotonic()
-            for batch in [each for each in self._waiting if each.due <= now]:
-                self._release(batch)
+        if is_due:
+            self._release_due()
         if self._ready:
             start = monotonic()
             self._ready.popleft()()
             self._was_slow = monotonic() - start > _READING_SECONDS
 
     def _take_more(self, take: Callable[[float], bool]) -> None:
-        end, count = monotonic() + _READING_SECONDS, len(self._ready)
-        while len(self._ready) <= count + self._was_slow and monotonic() < end and take(0):
+        """Until a batch is full."""
+        end = monotonic() + _READING_SECONDS
+        while not self._has_filled and monotonic() < end and take(0):
             pass
 
-    def _patience(self) -> float:
-        if self._ready:
-            return 0
-        return max(min([batch.due for batch in self._waiting]) - monotonic(), 0)
+    def _release_due(self) -> None:
+        now = monotonic()
+        for batch in [each for each in self._waiting if each.due <= now]:
+            self._release(batch)
 
     def _release(self, batch: Batch) -> None:
         del self._waiting[batch]
+        self._due = min([each.due for each in self._waiting], default=inf)
         self.soon(functools.partial(self._run, batch))
 
     def _run(self, batch: Batch) -> None:

@@ -16,15 +16,16 @@ class Batched:
     def __init__(self, function: Callable[..., Any], max_size: int, wait: float) -> None:
         self.function, self.max_size, self.wait = function, max_size, wait
         self.parameters = tuple(inspect.signature(function).parameters.values())
+        self._has_keyword_only = any(each.kind == each.KEYWORD_ONLY for each in self.parameters)
         functools.update_wrapper(self, function, updated=())
 
     def __get__(self, instance: object, owner: type | None = None) -> "Batched":
         if instance is None:
             return self
         bound = Batched.__new__(Batched)
-        vars(bound).update(vars(self))
-        bound.function, bound.parameters = self.function.__get__(instance), self.parameters[1:]
-        bound.__self__ = instance  # type: ignore[attr-defined]
+        bound.__dict__ = own = self.__dict__.copy()
+        own["function"], own["__self__"] = self.function.__get__(instance), instance
+        own["parameters"] = self.parameters[1:]
         return bound
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -43,8 +44,7 @@ class Batched:
         parameters = self.parameters
         if not parameters:
             raise TypeError(f"{self._name} is batched, so it needs a parameter to get a list in.")
-        is_positional = parameters[-1].kind is not inspect.Parameter.KEYWORD_ONLY
-        if not kwargs and len(args) == len(parameters) and is_positional:
+        if not (kwargs or self._has_keyword_only) and len(args) == len(parameters):
             return args
         try:
             bound = inspect.Signature(parameters).bind(*args, **(kwargs or {}))

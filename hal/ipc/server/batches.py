@@ -16,7 +16,7 @@ class Batch:
     """
 
     def __init__(self, method: Batched, row: int) -> None:
-        self.method, self._row = method, row
+        self.method, self._row, self._max_size = method, row, method.max_size
         self.due = monotonic() + method.wait
         self._members: list[tuple[Job, Sequence[Any]]] = []
         self._jobs: list[Job] = []
@@ -27,9 +27,12 @@ class Batch:
         job.envelope.note_gentle(True)
         job.envelope.note_start(0)
         self._members.append((job, values))
-        return len(self._members) >= self.method.max_size and (
-            sum([_is_wanted(job) for job, _ in self._members]) >= self.method.max_size
-        )
+        if len(self._members) < self._max_size:
+            return False
+        count = 0
+        for job, _ in self._members:
+            count += _is_wanted(job)
+        return count >= self._max_size
 
     def begin(self) -> list[Sequence[Any]]:
         """Return the values of the calls that are still wanted."""
@@ -49,7 +52,7 @@ class Batch:
         return rows
 
     def is_cancelled(self) -> bool:
-        return all(job.is_cancelled() for job in self._jobs)
+        return all([job.is_cancelled() for job in self._jobs])  # noqa: C419
 
     def turn_gentle(self) -> None:
         for job in self._jobs:

@@ -55,7 +55,7 @@ class Reception(Service):
         self._is_leaving = self._cannot_accept = False
         self._exit: BaseException | None = None
         self._reserve = Reserve()
-        self._pause = _SHORTEST_PAUSE
+        self._pause, self._rounds = _SHORTEST_PAUSE, 0
         self._gauge = gauge = door.board.gauges[index]
         gauge.put_text(dials.ADDRESS, dials.ADDRESS_WORDS, door.address.encode())
         gauge.put(dials.PID, os.getpid())
@@ -111,13 +111,21 @@ class Reception(Service):
     def _take(self, timeout: float) -> bool:
         listener = self.door.listener
         ready = self._hooks.hal_ready(listener, timeout)
-        for each in ready:  # one request from each, in turn
+        if len(ready) > 1:
+            ready = self._in_turn(ready)
+        for each in ready:  # one request from each
             self._serve_one(each)
         if listener in ready:
             self._is_leaving = self._is_ending()
             if not self._admit() and self._cannot_accept and len(ready) == 1:
                 time.sleep(_ACCEPT_PAUSE_SECONDS)
         return bool(ready)
+
+    def _in_turn(self, ready: list[Any]) -> list[Any]:
+        """Whoever is served last in a round is too late for the next, so that must rotate."""
+        self._rounds += 1
+        first = self._rounds % len(ready)
+        return [*ready[first:], *ready[:first]]
 
     def _admit(self) -> bool:
         """Take one client, or turn it away, and say whether there was one."""

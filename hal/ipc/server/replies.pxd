@@ -47,6 +47,8 @@ cdef class Job:
     @cython.locals(envelope=CEnvelope)
     cpdef bint claim(self) except -1
 
+    cpdef defer(self)
+    cpdef reply_if_heard(self)
     cpdef begin(self, Py_ssize_t row, double since)
     cpdef resume(self, double since, bint is_gentle)
 

@@ -194,8 +194,10 @@ class Job:
 
     def reply_if_heard(self) -> None:
         """For a job that was deferred. Whoever reads the link will find if the client has gone."""
-        with contextlib.suppress(HalError):
+        try:
             self.reply()
+        except HalError:
+            pass
 
     def _write(self) -> OutSlot | None:
         packed = self.packed

@@ -2,13 +2,14 @@
 
 cimport cython
 
+from hal.ipc.server.agenda cimport Agenda
 from hal.ipc.server.replies cimport Job, Replier
 from hal.ipc.server.streams cimport Outlet, Stream
 from hal.ipc.wire.gauge cimport Gauge
 from hal.ipc.wire.link cimport Link, Received
 
 cdef object _GET, _PROBE
-cdef int CALL, CALL_ON, NUDGE, PING, WITHDRAWN
+cdef int CALL, CALL_ON, NUDGE, PING, SPARE_SIGNALS, WITHDRAWN
 
 
 cdef class Session:
@@ -16,10 +17,14 @@ cdef class Session:
     cdef readonly Replier replier
     cdef readonly Outlet outlet
     cdef Link _wire
-    cdef object _agenda, _resolver
+    cdef Agenda _agenda
+    cdef object _resolver
     cdef bint _is_inline, _takes_calls
     cdef readonly Py_ssize_t window
     cdef Py_ssize_t _widest
+
+    @cython.locals(window=Py_ssize_t)
+    cpdef widen(self, Py_ssize_t threads)
 
     @cython.final
     @cython.locals(request=Received, may_gather=bint)

@@ -74,10 +74,10 @@ class Session:
         if self._resolver.give_back is not None:
             request.give_back, self._resolver.give_back = self._resolver.give_back, None
         replier = self.replier
-        if replier.unanswered:
+        if self.outlet.streams:
             self.outlet.look(self._is_inline)
-            if len(replier.unanswered) - len(self.outlet.streams) >= self.window + SPARE_SIGNALS:
-                raise HalError("It sends requests without waiting for their replies.")
+        if len(replier.unanswered) - len(self.outlet.streams) >= self.window + SPARE_SIGNALS:
+            raise HalError("It sends requests without waiting for their replies.")
         job = Job(replier, request)
         if request.kind in (NUDGE, PING, WITHDRAWN):
             self._answer_briefly(job)

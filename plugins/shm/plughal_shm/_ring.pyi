@@ -8,7 +8,8 @@ class Ring:
     paid: int
     is_crowded: bool
     says_crowded: bool
-    is_used: bool
+    sender: int
+    turns: int
     def __init__(
         self, memory: Any, is_first: bool, writer: io.FileIO, reader: io.FileIO
     ) -> None: ...

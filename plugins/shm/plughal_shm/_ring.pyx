@@ -15,8 +15,12 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from libc.stdint cimport uint8_t, uint16_t, uint32_t
 from libc.string cimport memcpy
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
+from posix.unistd cimport read, write
 
 from hal.errors import ClosedError, CorruptDataError
+
+cdef extern from "Python.h":
+    unsigned long PyThread_get_thread_ident()
 
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
@@ -74,10 +78,12 @@ cdef class Ring:
     cdef Track* _incoming
     # Messages written, of those how many the reader was last seen to have taken, and messages read.
     cdef uint32_t _written, _known_taken, _read
-    cdef object _ring_bell, _hush_bell
+    cdef object _writer_number, _reader_number
     cdef public double patience
     cdef public unsigned long long paid
-    cdef public bint is_crowded, says_crowded, is_used
+    cdef public bint is_crowded, says_crowded
+    cdef public unsigned long long turns
+    cdef public unsigned long sender
 
     def __cinit__(self, memory, bint is_first, writer, reader):
         """The two ends differ in `is_first`. The files are the pipes for waking."""
@@ -86,7 +92,7 @@ cdef class Ring:
             raise CorruptDataError("The other process sent too little memory for a channel.")
         self._outgoing = <Track*>self._memory.buf + is_first
         self._incoming = <Track*>self._memory.buf + (not is_first)
-        self._ring_bell, self._hush_bell = writer.write, reader.read
+        self._writer_number, self._reader_number = writer.fileno, reader.fileno
 
     def __dealloc__(self):
         PyBuffer_Release(&self._memory)
@@ -107,13 +113,17 @@ cdef class Ring:
         memcpy(cell.data, <const char*>data, size)
         cell.descriptors, cell.form = descriptors, size | IS_CROWDED * self.says_crowded
         self._written += 1
-        self.is_used = True
+        if self.sender != PyThread_get_thread_ident():
+            self.sender = PyThread_get_thread_ident()
+            self.turns += 1
         store16(&cell.stamp, self._written)
         # With the fence in `doze`: either the reader sees this message, or we see that it sleeps.
         fence()
         # The flag is left set, so that Ctrl-C just here cannot cost later messages their bell.
         if load32(&self._outgoing.is_asleep):
-            self._ring_bell(b"!")
+            # It cannot block. Letting other threads run would queue them up behind the sender's
+            # lock. A pipe that is too full for it will wake the reader all the same.
+            <void>write(self._writer_number(), b"!", 1)
 
     def take(self, double timeout):
         cdef Wanted wanted = self._wanted()
@@ -145,7 +155,8 @@ cdef class Ring:
         store32(&self._incoming.is_asleep, 0)
 
     def hush(self):
-        self._hush_bell(256)
+        cdef char[256] bells
+        <void>read(self._reader_number(), bells, sizeof(bells))
 
     cdef inline Wanted _wanted(self) noexcept:
         return Wanted(&self._incoming.cells[self._read % CELLS].stamp, <uint16_t>(self._read + 1))

@@ -9,6 +9,8 @@ from typing import Any
 from hal.errors import ClosedError
 
 _INTERVAL_SECONDS = 0.005
+#: So many changes of the sending thread in that time mean that its threads are a crowd.
+_MANY_TURNS = 16
 
 
 class Census:
@@ -20,11 +22,13 @@ class Census:
         if (now := monotonic()) < self._due:
             return
         self._due, lanes, cores = now + _INTERVAL_SECONDS, [], os.sched_getaffinity(0)
+        has_many_threads = False
         for channel in channels():
             with contextlib.suppress(ClosedError, OSError):  # its peer has gone
-                if (lane := channel.lane).is_used:
-                    lane.is_used = False
+                if (lane := channel.lane).turns:
+                    has_many_threads |= lane.turns >= _MANY_TURNS
+                    lane.sender = lane.turns = 0
                     lanes.append(lane)
                     cores |= os.sched_getaffinity(channel.pid)
         for lane in lanes:
-            lane.says_crowded = len(lanes) >= len(cores)
+            lane.says_crowded = has_many_threads or len(lanes) >= len(cores)

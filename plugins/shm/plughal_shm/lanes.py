@@ -10,6 +10,7 @@ import mmap
 import os
 import struct
 from collections.abc import Callable
+from threading import get_ident
 from time import perf_counter
 from typing import Any, TypeVar
 
@@ -45,8 +46,8 @@ class Pipes:
         #: Are more processes calling each other than there are cores? They then yield the cores to
         #: each other as they poll. The first is what the peer last said, and the second what we do.
         self.is_crowded = self.says_crowded = False
-        #: Set by `put`, for a `Census`.
-        self.is_used = False
+        #: For a `Census`: the last thread to `put`, and how often that has changed.
+        self.sender = self.turns = 0
 
     @property
     def capacity(self) -> int:
@@ -55,7 +56,8 @@ class Pipes:
 
     def put(self, data: bytes, descriptors: int) -> None:
         """`descriptors` is the number of those that were sent for it, or 0."""
-        self.is_used = True
+        if self.sender != (thread := get_ident()):
+            self.sender, self.turns = thread, self.turns + 1
         if self._writer.write(_RECORD.pack(descriptors, self.says_crowded, data)) is None:
             raise ClosedError("The other process has stopped reading.")
 
