@@ -33,7 +33,7 @@ class _Doorbell:
 
 
 class Sleeper:
-    """A task makes it, and awaits its `future`. Any thread may `release` it, any number of times."""
+    """A task makes it, and awaits its `future`. Any thread may `release` it, and do so again."""
 
     __slots__ = ("_doorbell", "future")
 

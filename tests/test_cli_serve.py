@@ -99,6 +99,28 @@ def test_it_serves_a_class_from_the_working_directory_and_stops_cleanly_on_sigte
     assert os.listdir(shm_folder) == []
 
 
+def test_replicas_are_watched_taken_over_and_stopped_cleanly(shm_folder):
+    with serving("shop.front:Greeter", "--replicas", "2", "--call-timeout", "1") as (old, client):
+        assert len(set(client.pids) - {old.pid}) == 2
+        with pytest.raises(hal.CallTimeoutError, match="longer than 1 s"):
+            client.call("hold")
+        wait_until(lambda: client.stats().restarts == 1)
+        wait_until(lambda: all(replica.ready for replica in client.stats().replicas))
+        with serving("shop.front:Greeter", "--arg", "greeting=hi", "--replace") as (new, _):
+            printed, logged = old.communicate()
+            assert (printed, old.returncode, client.call("greet")) == ("", 0, ["hi"])
+            assert (logged.count("loading"), logged.count("left")) == (3, 2)
+            assert "kills replica" in logged
+            new.terminate()
+            assert new.wait() == 0
+    assert os.listdir(shm_folder) == []
+
+
+def test_a_target_that_fails_in_a_replica_is_explained():
+    words = refusal("serve", "shop.front:broken", "--name", "n", "--replicas", "2")
+    assert words.startswith("hal: Calling shop.front:broken raised KeyError: 'weights'")
+
+
 @pytest.fixture
 def servers(monkeypatch):
     """The servers that the command has made, each of which returns at once."""
@@ -169,6 +191,14 @@ def test_a_model_offers_run_and_its_names_and_nothing_that_would_end_it():
         assert list(model.run({"x": X, "bias": X[0]}, ["negated"])) == ["negated"]
         process.terminate()
         assert (*process.communicate(), process.returncode) == ("", "", 0)
+
+
+@pytest.mark.onnx
+def test_a_model_is_served_by_replicas():
+    Path("sums.onnx").write_bytes(built(SUMS))
+    with serving("sums.onnx", "--replicas", "2") as (_, client):
+        found = client.broadcast("run", {"x": X, "bias": X[0]}, ["negated"])
+        assert_same(found, [{"negated": -X}] * 2)
 
 
 @pytest.mark.onnx

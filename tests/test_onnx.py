@@ -1,5 +1,6 @@
 """ONNX Runtime models, against sessions of the test's own."""
 
+import asyncio
 import concurrent.futures
 import os
 import signal
@@ -91,6 +92,39 @@ def test_the_code_in_the_manual_runs(pytestconfig):
     code = code_of(pytestconfig.rootpath / "docs/onnx.md", "py")
     assert "OnnxModel" in code
     exec(code, {})
+
+
+def test_runs_can_be_submitted_and_awaited(load):
+    async def main():
+        feeds, futures = {"x": X.copy(), "bias": X[0]}, []
+        for number in range(20):
+            feeds["x"][...] = number
+            futures.append(model.submit(feeds, ["negated"]))
+        return await asyncio.gather(*futures)
+
+    model = load(SUMS)
+    assert [each["negated"][0, 0] for each in asyncio.run(main())] == list(range(0, -20, -1))
+    with pytest.raises(ValueError, match="'bias' is missing"):
+        model.submit({"x": X})
+    assert isinstance(load(PICK).submit({"x": X[0], "at": np.array(9)}).exception(), ValueError)
+
+
+def test_a_model_has_replicas_a_limit_on_its_queue_and_statistics():
+    endless, brief = ({"count": np.array(count), "x": X[0, 1:2]} for count in (1 << 60, 1))
+    with hal.OnnxModel(built(ENDLESS), replicas=2, max_queued=1) as model:
+        doomed = model.with_timeout(1).submit(endless)
+        assert [model.run(brief)["y"] for _ in range(10)] == [-1] * 10
+        stuck, waiting = model.submit(endless), model.submit(brief)
+        with pytest.raises(hal.OverloadedError):
+            model.run(brief)
+        assert model.ping() > 0
+        assert isinstance(doomed.exception(), hal.CallTimeoutError)
+        assert (waiting.result()["y"], len(set(model.pids))) == (-1, 2)
+        stats = model.stats()
+        assert (stats.restarts, stats.errors, stats.running, stuck.running()) == (1, 1, 1, True)
+        model.close(0)
+    with pytest.raises(ValueError, match="isolated"):
+        hal.OnnxModel(built(SUMS), isolated=False, replicas=2)
 
 
 def test_run_takes_any_kind_of_array_and_gives_the_outputs_asked_for(load):

@@ -2,9 +2,9 @@
 
 import itertools
 import sys
-import time
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict
+from time import monotonic, sleep
 from typing import Any, NamedTuple
 
 import click
@@ -53,7 +53,7 @@ def _read(name: str) -> Reading | None:
     try:
         board.sweep()
         in_use = board.count_clients() > 0 if board.terms.replicas else None
-        return Reading(key, time.monotonic(), stats_of(board), rows_of(board), in_use)
+        return Reading(key, monotonic(), stats_of(board), rows_of(board), in_use)
     finally:
         board.leave()
 
@@ -109,7 +109,7 @@ def _follow(names: tuple[str, ...], interval: float) -> Iterator[dict[str, Readi
     while True:
         infos = [info for info in list_names() if not names or info.name in names]
         yield read_all(sorted(infos, key=lambda info: info.name))
-        time.sleep(interval)
+        sleep(interval)
 
 
 def _recent(reading: Reading, earlier: Reading | None) -> dict[str, tuple[float, Latency]]:
