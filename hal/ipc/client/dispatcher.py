@@ -189,7 +189,7 @@ class Dispatcher:
             driver.is_lively = True
             if is_watched:
                 self.watch(call)
-            elif driver.is_asleep:
+            elif driver.needs_rousing():
                 driver.rouse()
         except BaseException:
             self._abandon(call)
@@ -251,7 +251,7 @@ class Dispatcher:
         with self.lock:
             driver = call.driver
             driver.calls.watch(call)
-            if call in driver.calls.watched and (driver.reader == 0 or driver.is_asleep):
+            if call in driver.calls.watched and (driver.reader == 0 or driver.needs_rousing()):
                 driver.rouse()
 
     def _sleep_for(self, call: Call) -> None:

@@ -21,7 +21,7 @@ cdef class Driver:
     cdef readonly Gauge gauge
     cdef public unsigned long reader
     cdef public double slice, heard_at, lagged_at
-    cdef public bint is_asleep, insists, is_lively, is_inherited
+    cdef public bint is_asleep, insists, is_next, is_lively, is_inherited
     cdef uint32_t _badge
     cdef Call _nudge
     cdef bint _is_limited, _owes_nudge
@@ -51,6 +51,7 @@ cdef class Driver:
 
     cpdef bint callers_may_read(self) except -1
     cdef _end_turn(self)
+    cpdef bint needs_rousing(self) except -1
 
     @cython.locals(link=Link, reply=Received)
     cpdef bint read(self, double seconds) except -1

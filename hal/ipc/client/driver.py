@@ -82,6 +82,8 @@ class Driver:
         self.wake: SimpleQueue[None] = SimpleQueue()
         #: Will the supervisor look again only if it is told to? Must it have the next turn?
         self.is_asleep = self.insists = False
+        #: Is it waiting for the turn? The end of that tells it, and it looks after each slice too.
+        self.is_next = False
         #: Since it last looked, has a caller done something after which it may take the turn?
         self.is_lively = False
         #: Is this a forked child's copy, whose slots are still the parent's?
@@ -269,6 +271,9 @@ class Driver:
             or self.fault is not None
         ):
             self.rouse()
+
+    def needs_rousing(self) -> bool:
+        return self.is_asleep and not (self.is_next and self.reader != 0)
 
     def rouse(self) -> None:
         if self.wake.empty():

@@ -37,6 +37,7 @@ def may_sleep(driver: Driver) -> bool:
     """Say whether there is nothing to see to, or soon to be. If so, a call will wake it."""
     with driver.lock:
         is_lively, driver.is_lively = driver.is_lively, False
+        driver.is_next = False
         driver.is_asleep = not (is_lively or driver.calls.is_busy())
         return driver.is_asleep
 
@@ -49,7 +50,7 @@ def take_turn(driver: Driver, insists: bool) -> float:
         driver.is_asleep = driver.insists = False
         if is_lively and not is_needed and driver.refusal is None:
             return REST_SECONDS
-        driver.is_asleep, driver.insists = True, insists
+        driver.is_asleep, driver.is_next, driver.insists = True, True, insists
         if driver.reader != 0:
             return driver.slice
         driver.reader, driver.is_asleep, driver.insists = get_ident(), False, False

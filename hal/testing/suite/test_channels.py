@@ -291,3 +291,21 @@ def test_a_server_runs_on_them(run_on_host):
             print("gone")
     """
     assert run_on_host(program).split() == ["2450", "gone"]
+
+
+def test_replicas_stream_and_batch_on_them(run_on_host):
+    program = """
+        class Model:
+            def count(self, stop):
+                yield from range(stop)
+
+            @hal.batched
+            def double(self, numbers):
+                return [2 * number for number in numbers]
+
+        with hal.Server(Model, name, replicas=2).start(), hal.connect(name) as client:
+            streams = [client.call("count", 100) for _ in range(20)]
+            futures = [client.submit("double", n) for n in range(100)]
+            print(sum(map(sum, zip(*streams))), sum(future.result() for future in futures))
+    """
+    assert run_on_host(program).split() == ["99000", "9900"]
