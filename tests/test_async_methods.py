@@ -5,11 +5,12 @@ import concurrent.futures
 import contextvars
 import threading
 
+import numpy as np
 import pytest
 
 import hal
 from support.models import Model, endpoint_of, started
-from support.processes import background_python, wait_until
+from support.processes import background_python, mapped_slots, slot_sizes, wait_until
 
 POLLERS = pytest.mark.parametrize("method", ["until_cancelled", "auntil_cancelled"])
 
@@ -97,7 +98,24 @@ def test_a_coroutine_that_does_not_ask_is_cancelled(model, tmp_path):
     (future := started(model, "forever", tmp_path)).cancel()
     with pytest.raises(concurrent.futures.CancelledError):
         future.result()
-    assert (tmp_path / "finally").exists()
+    assert ((tmp_path / "finally").exists(), model.stats().errors) == (True, 1)
+
+
+def test_coroutines_leave_the_bound_on_the_bytes_in_flight(spawn, tmp_path):
+    model, before = spawn(Model), mapped_slots()
+    model.call("aevaluate", "0")
+    started(model, "block", tmp_path)
+    for _ in range(40):
+        model.submit("echo", np.zeros(1 << 20))
+    assert sum(slot_sizes(besides=before)) < 128 << 20
+
+
+def test_an_async_factory_is_refused():
+    async def make():
+        return Model()
+
+    with pytest.raises(TypeError, match="async function"):
+        hal.spawn(make)
 
 
 def test_a_coroutine_that_overruns_costs_no_other_call(spawn, tmp_path):

@@ -70,6 +70,7 @@ def test_a_batch_is_gathered_across_clients(way):
         ("1 / 0", ZeroDivisionError, "division"),
         ("[1]", ValueError, "1 results for a batch of 2"),
         ("{0: 1, 1: 2}", TypeError, "not a dict"),
+        ("[1, 2], np.ones(2)", TypeError, "columns"),
         ("'ab'", TypeError, "not a str"),
         ("None", TypeError, "not a NoneType"),
     ],
@@ -102,6 +103,31 @@ def test_a_call_that_times_out_while_it_is_gathered_is_left_out_and_kills_nothin
     with pytest.raises(hal.CallTimeoutError):
         model.with_timeout(0.1).call("by_two", "1 / 0")
     assert results([model.submit("by_two", "lines") for _ in range(2)]) == ["lines"] * 2
+
+
+def test_withdrawn_calls_leave_room_and_those_behind_them_kill_nothing(spawn):
+    model = spawn(Model)
+    futures = [model.with_timeout(0.3).submit("never_full", n) for n in range(400)]
+    assert {type(future.exception()) for future in futures} == {hal.CallTimeoutError}
+    assert model.call("pid") == model.pid
+
+
+def test_one_callers_timeout_leaves_an_async_batch_to_the_others(spawn, monkeypatch):
+    monkeypatch.setattr("hal.ipc.client.deadlines.GRACE_SECONDS", 0.7)
+    model = spawn(Model)
+    model.call("aevaluate", "0")  # which imports asyncio
+    patient, hasty = model.submit("nap_together", 1.3), model.with_timeout(0.2)
+    with pytest.raises(hal.CallTimeoutError):
+        hasty.call("nap_together", 0)
+    assert patient.result() == 1.3
+
+
+def test_a_server_that_is_stopped_runs_what_it_has_gathered():
+    with hal.Server(Model(), "model").start() as server, hal.connect("model") as client:
+        future = client.submit("never_full", 1)
+        client.call("pid")
+        server.close()
+        assert future.result() == 1
 
 
 def test_a_batch_is_cancelled_once_all_its_callers_have_given_up(model, tmp_path):

@@ -143,6 +143,18 @@ def test_the_limit_is_on_all_clients_together_and_a_dead_ones_calls_do_not_count
         assert not model.submit("pid").done()
 
 
+def test_the_unread_replies_of_a_stopped_client_do_not_fill_the_queue(monkeypatch):
+    monkeypatch.setattr("hal.ipc.wire.board._SILENT_SECONDS", 0.2)
+    code = """
+        client = hal.connect("model")
+        futures = [client.submit("sleep", 0.05) for _ in range(4)]
+        os.kill(os.getpid(), signal.SIGSTOP)
+    """
+    with endpoint_of("local", max_queued=3) as model, background_python(code):
+        wait_until(lambda: (model.stats().calls, model.stats().queued) == (4, 0))
+        assert model.call("echo", 1) == 1
+
+
 def test_an_open_stream_takes_no_place_in_the_queue(spawn):
     model = spawn(Model, max_queued=0)
     with model.call("count"), model.call("count"):

@@ -100,6 +100,29 @@ def test_a_name_is_taken_over_with_no_failed_call(before, after, tmp_path):
     assert len(lines := log.read_text().split()) == len(set(lines)) == count
 
 
+def test_a_client_with_quick_calls_leaves_a_server_that_another_keeps_open():
+    with (
+        hal.Server(Model(), "model").start(),
+        hal.connect("model") as client,
+        hal.connect("model") as other,
+        other.call("count"),
+    ):
+        client.call("pid")
+        with hal.Server(second := Model(), "model", replace=True).start():
+            wait_until(lambda: client.call("keep", 1) or second.kept)
+
+
+def test_of_servers_that_take_a_name_over_together_one_is_left():
+    def start(_):
+        barrier.wait()
+        return hal.Server(Model(), "model", replace=True).start()
+
+    barrier = threading.Barrier(4)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool, contextlib.ExitStack() as stack:
+        servers = list(map(stack.enter_context, pool.map(start, range(20))))
+        wait_until(lambda: sum("stopped" not in repr(server) for server in servers) == 1)
+
+
 def test_an_idle_client_follows_the_name_and_a_failed_start_leaves_it_alone(tmp_path):
     (tmp_path / "broken").touch()
     with (

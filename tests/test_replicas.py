@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import signal
+import time
 
 import numpy as np
 import pytest
@@ -65,6 +66,16 @@ def test_calls_do_not_stay_behind_a_stuck_one(model, tmp_path):
     assert (first.done(), second.done()) == (True, False)
 
 
+def test_a_blocking_call_leaves_a_replica_that_is_stopped(model):
+    os.kill(victim := model.call("pid"), signal.SIGSTOP)
+    try:
+        time.sleep(0.1)  # so that nothing but the call wakes its supervisor
+        assert victim not in {model.call("pid") for _ in range(100)}
+        assert model.ping() > 0
+    finally:
+        os.kill(victim, signal.SIGCONT)
+
+
 def test_a_death_costs_only_the_call_that_was_running(model, tmp_path):
     doomed = started(model, "block", tmp_path / "a")
     victim, log = busy_pid(model), tmp_path / "log"
@@ -99,10 +110,12 @@ def test_a_replica_that_overruns_is_replaced_though_it_keeps_the_interpreter(way
         with pytest.raises(hal.CallTimeoutError, match=r"longer than 0\.5 s"):
             stuck.result()
         await_fresh(model, [victim])
+        model.broadcast("aevaluate", "0")  # which leaves every link ready, and idle
         with pytest.raises(hal.CallTimeoutError):
             model.call("forever", str(tmp_path))
         wait_until((tmp_path / "finally").exists)
-        assert (model.stats().restarts, model.stats().latencies["hog"].errors) == (1, 1)
+        hog = model.stats().latencies["hog"]
+        assert (model.stats().restarts, hog.errors, hog.p50 >= 0.5) == (1, 1, True)
 
 
 @pytest.mark.parametrize("is_server", [False, True])
@@ -129,7 +142,7 @@ def test_without_restart_the_others_go_on_until_none_is_left(spawn):
     model = spawn(Model, replicas=2, restart=False)
     with pytest.raises(hal.WorkerDiedError):
         model.call("die")
-    assert model.broadcast("pid") == [model.call("pid")]
+    assert model.broadcast("pid") == [model.call("pid")] == model.pids
     for method in ("die", "pid"):
         with pytest.raises(hal.WorkerDiedError):
             model.call(method)

@@ -179,16 +179,55 @@ def test_threads_that_share_an_iterator_get_each_item_once(model):
     assert sorted(itertools.chain(*shares)) == list(range(3000))
 
 
-def test_a_wait_that_is_cancelled_loses_no_item(model, tmp_path):
+def test_cancelling_the_wait_for_an_item_ends_the_stream_and_says_so(model, tmp_path):
     async def main():
-        items = model.call("recite", str(tmp_path), ["self.block(folder, 'first')", "2"])
+        items = model.call("recite", str(tmp_path), ["1", "self.until_cancelled(folder)"])
+        assert await anext(items) == 1
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(anext(items), 0.05)
-        (tmp_path / "go").touch()
-        async with contextlib.aclosing(items):
-            return [item async for item in items]
+        wait_until((tmp_path / "finally").exists)
+        with pytest.raises(hal.ClosedError, match="was cancelled"):
+            await anext(items)
+        assert [item async for item in model.submit("count", 3)] == [0, 1, 2]
 
-    assert asyncio.run(main(), debug=True) == ["first", 2]
+    asyncio.run(main(), debug=True)
+
+
+def test_a_loop_that_is_late_to_take_its_items_is_not_timed(model, tmp_path):
+    async def main():
+        lines = ["time.sleep(0.05)"] + ["1"] * 40
+        asyncio.get_running_loop().call_later(0.01, time.sleep, 1)
+        items = model.with_timeout(0.4).call("recite", str(tmp_path), lines)
+        return len([item async for item in items])
+
+    assert asyncio.run(main()) == 41
+
+
+@BOTH_KINDS
+@pytest.mark.parametrize("way", ["worker", "threads"])
+def test_a_slow_finally_runs_to_its_end(way, kind, tmp_path, monkeypatch):
+    monkeypatch.setattr("hal.ipc.server.reception._STREAM_GRACE_SECONDS", 0)
+    with contextlib.ExitStack() as stack:
+        if way == "worker":
+            closing = model = stack.enter_context(hal.spawn(Model))
+        else:
+            closing = stack.enter_context(hal.Server(Model(), "model", threads=3).start())
+            model = stack.enter_context(hal.connect("model"))
+        with model.call(kind + "tidy", str(tmp_path)) as items:
+            next(items)
+        wait_until((tmp_path / "finally").exists)
+        (tmp_path / "finally").unlink()
+        next(items := model.call(kind + "tidy", str(tmp_path)))
+        closing.close()
+        assert (tmp_path / "finally").exists()
+
+
+def test_a_handle_is_released_while_an_idle_stream_is_open(model, tmp_path):
+    with model.call("count"):
+        with model.call("tallies", 1)["tallies"][0] as tally:
+            tally.call("touch_at_death", str(tmp_path / "freed"))
+            settled(model, "made")
+        wait_until((tmp_path / "freed").exists)
 
 
 def test_what_a_generator_returns_and_what_a_coroutine_returns(model):
@@ -196,7 +235,8 @@ def test_what_a_generator_returns_and_what_a_coroutine_returns(model):
         yield (yield from model.call("returns"))
 
     assert list(outer()) == [1, "done"]
-    assert list(model.call("count_later", 50)) == list(range(50))
+    for _ in range(50):
+        assert list(model.call("count_later", 20)) == list(range(20))
 
 
 def test_a_tensor_is_lent_for_the_whole_stream(model):

@@ -56,6 +56,21 @@ class Model(Service):
         finally:
             Path(folder, "finally").touch()
 
+    def tidy(self, folder):
+        try:
+            yield from itertools.count()
+        finally:
+            time.sleep(0.3)
+            Path(folder, "finally").touch()
+
+    async def atidy(self, folder):
+        try:
+            while True:
+                yield
+        finally:
+            await asyncio.sleep(0.3)
+            Path(folder, "finally").touch()
+
     def doubles(self, tensor, times):
         for _ in range(times):
             tensor.write(tensor.numpy() * 2)
@@ -123,6 +138,15 @@ class Model(Service):
     async def aby_two(self, values):
         await asyncio.sleep(0)
         return values[::-1]
+
+    @hal.batched(max_size=2, wait=600)
+    async def nap_together(self, seconds):
+        await asyncio.sleep(max(seconds))
+        return seconds
+
+    @hal.batched(max_size=1000, wait=600)
+    def never_full(self, values):
+        return values
 
     def hog(self, folder):
         """Keeps the interpreter's lock, so that no other thread can answer for it."""

@@ -1,11 +1,16 @@
 """Moving calls that have not begun from one replica to another, by their tickets."""
 
+from collections.abc import Iterator
+from math import inf
 from time import monotonic
 
 from hal.ipc.client.dispatcher import Dispatcher
 from hal.ipc.client.driver import LAGGING, UNREADY, Driver
 from hal.ipc.client.state import QUEUED, SENT, Call
 from hal.ipc.wire.dials import FINISHED, TICKING
+
+#: A replica that runs nothing and begins no call for so long is taken to be stopped.
+_SILENT_SECONDS = 0.1
 
 
 class Balancer:
@@ -14,7 +19,10 @@ class Balancer:
     def __init__(self, dispatcher: Dispatcher, driver: Driver) -> None:
         self._dispatcher, self._driver = dispatcher, driver
         self._next_look = 0.0
-        #: How many calls each replica had finished, when this one was last seen to finish any.
+        #: The first call that waits. Since when it has, with this replica finishing none; and how
+        #: many calls each had finished then.
+        self._oldest: Call | None = None
+        self._since = 0.0
         self._finished: dict[Driver, float] = {}
 
     def tend(self) -> None:
@@ -22,12 +30,12 @@ class Balancer:
         if len(drivers) == 1 and drivers[0] is driver:
             return
         if driver not in drivers:
-            self._move_all(below=float("inf"))
+            self._move_all(below=inf)
         elif driver.cost() >= UNREADY:
             self._move_all(below=UNREADY)
         elif (now := monotonic()) >= self._next_look:
             self._next_look = now + driver.slice / 2
-            self._share(drivers)
+            self._share(drivers, now)
 
     def evacuate(self) -> None:
         """Move all that another replica could take, even one that is still starting."""
@@ -36,7 +44,7 @@ class Balancer:
     def _move_all(self, below: float) -> None:
         dispatcher, targets = self._dispatcher, set()
         with dispatcher.lock:
-            for call in self._movable():
+            for call in list(self._movable()):
                 target = dispatcher.least_busy()
                 if target is self._driver or not target.cost() < below:
                     break
@@ -45,29 +53,40 @@ class Balancer:
         for target in targets:
             target.send_queued()
 
-    def _share(self, drivers: list[Driver]) -> None:
+    def _share(self, drivers: list[Driver], now: float) -> None:
         """Give calls to a replica that is idle, or that would have run them by now."""
         driver, finished = self._driver, {each: each.gauge.get(FINISHED) for each in drivers}
-        if self._finished.get(driver) != finished[driver] or not driver.gauge.get(TICKING):
-            self._finished = finished
         with driver.lock:
+            is_ticking = driver.gauge.get(TICKING) > 0
+            # Calls that an idle replica has gathered are only waiting for their batch.
+            oldest = next(self._movable(is_ticking), None)
+            if oldest is not self._oldest or self._finished.get(driver) != finished[driver]:
+                self._finished, self._oldest, self._since = finished, oldest, now
             target = min([each for each in drivers if each is not driver], key=Driver.cost)
-            if (cost := target.cost()) >= LAGGING or not driver.gauge.get(TICKING):
+            if oldest is None or (cost := target.cost()) >= LAGGING:
                 return
-            is_stuck = finished[target] - self._finished.get(target, finished[target]) > cost + 1
-            waiting = self._movable() if is_stuck or cost == 0 else []
+            if is_ticking:
+                is_stuck = finished[target] - self._finished.get(target, inf) > cost + 1
+            else:
+                is_stuck = now - self._since > _SILENT_SECONDS
+            if not (is_stuck or (is_ticking and cost == 0)):
+                return
+            waiting = list(self._movable(is_ticking))
             for call in waiting if is_stuck else waiting[: (len(waiting) + 1) // 2]:
                 self._move(call, target)
-            if is_stuck and waiting:
+            if is_stuck:
                 driver.lagged_at = finished[driver]
-        if waiting:
-            target.send_queued()
+        target.send_queued()
 
-    def _movable(self) -> list[Call]:
-        calls = self._driver.calls
-        sent = [call for call in calls.in_flight.values() if call.state is SENT]
-        waiting = [call for call in sent if call.slot.envelope.has_ticket()]
-        return [call for call in (*waiting, *calls.queued) if not call.is_pinned]
+    def _movable(self, takes_gathered: bool = True) -> Iterator[Call]:
+        calls, may_follow = self._driver.calls, True
+        for call in calls.in_flight.values():
+            if call.state is SENT and call.slot.envelope.has_ticket() and not call.is_pinned:
+                if takes_gathered or not call.slot.envelope.is_gentle:
+                    yield call
+                else:
+                    may_follow = False
+        yield from (call for call in calls.queued if may_follow and not call.is_pinned)
 
     def _move(self, call: Call, target: Driver) -> None:
         source = self._driver

@@ -296,7 +296,7 @@ class Dispatcher:
         assert call.inflow is not None
         with self.lock:
             call.inflow.wakers.append(wake)
-            if call.timeout != inf and call.since == 0:
+            if call.timeout != inf and call.since == 0 and call.inflow.is_dry():
                 call.since = monotonic()
                 call.driver.expect(call)
         self.watch(call)

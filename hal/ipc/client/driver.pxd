@@ -10,7 +10,7 @@ from hal.ipc.wire.slots cimport OutSlot
 
 cdef double inf
 cdef int COUNT_MASK, FAILED, NUDGE, NUDGE_IF_READ, PING, PONG, WELCOME
-cdef Py_ssize_t FINISHED, HAS_FAILED, IS_READY, TICKING
+cdef Py_ssize_t FINISHED, HAS_FAILED, IS_ENDING, IS_READY, TICKING
 
 
 @cython.final

@@ -29,7 +29,7 @@ from hal.ipc.client.state import (
     Inflow,
 )
 from hal.ipc.wire.board import Board
-from hal.ipc.wire.dials import FINISHED, HAS_FAILED, IS_READY, TICKING
+from hal.ipc.wire.dials import FINISHED, HAS_FAILED, IS_ENDING, IS_READY, TICKING
 from hal.ipc.wire.link import Link, Received, failed
 from hal.ipc.wire.signals import (
     CALLS_AHEAD,
@@ -101,7 +101,9 @@ class Driver:
             return inf
         if not gauge.get(IS_READY):
             return (_FAILING if gauge.get(HAS_FAILED) else UNREADY) + self.calls.load()
-        is_lagging = self.lagged_at == gauge.get(FINISHED) and gauge.get(TICKING) > 0
+        is_lagging = self.lagged_at == gauge.get(FINISHED) and (
+            gauge.get(TICKING) > 0 or len(self.calls.in_flight) > len(self.calls.streams)
+        )
         return gauge.load() + (LAGGING if is_lagging else 0)
 
     def enter(self, call: Call, is_exempt: bool) -> bool:
@@ -116,6 +118,10 @@ class Driver:
             return False
         if call.since != 0:
             self.expect(call)
+        if self._badge != 0:
+            self.gauge.beat()
+            if self.gauge.get(IS_ENDING) and self.needs_rousing():
+                self.rouse()  # to find the next server
         if self.link is not None and self.calls.may_send_new():
             self._send(self.link, call)
         else:
@@ -167,15 +173,18 @@ class Driver:
         return aside.state is ABANDONED
 
     def nudge(self) -> None:
-        """Have the peer look at its streams' notes, now or once it has answered the last nudge."""
+        """Have the peer look at its calls' notes, now or once it has answered the last nudge."""
         self._owes_nudge = True
         if self.link is not None and (self._nudge is None or self._nudge.slot is None):
-            self._owes_nudge = bool(self.calls.streams) and not self.send_aside(NUDGE)
+            self._owes_nudge = bool(self.calls.in_flight) and not self.send_aside(NUDGE)
 
     def withdraw(self, call: Call) -> bool:
         if call.state is not SENT or not call.slot.envelope.take_ticket():
             return False
+        is_gathered = call.slot.envelope.is_gentle
         self.calls.recall(call, True)
+        if is_gathered:  # or it would keep its place in the window until its batch ran
+            self.nudge()
         return True
 
     def give_up(self, call: Call, outcome: Received) -> None:
@@ -252,6 +261,8 @@ class Driver:
             has_read = self.read(min(max(seconds, 0.0), self.slice))
             if not (_is_pending(call, inflow) and self.callers_may_read()):
                 break
+            if not has_read and self.needs_rousing():
+                self.rouse()  # a call that takes long may have to be moved, or given up
             if deadline == 0:  # only now, since most waits end with their first message
                 deadline = monotonic() + seconds - (0 if has_read else min(seconds, self.slice))
             seconds = deadline - monotonic()
@@ -310,7 +321,7 @@ class Driver:
             if reply.is_part:
                 self._take_part(reply)
             elif reply.kind == WELCOME:
-                calls.threads = max(min(reply.number, MOST_CALLS) - CALLS_AHEAD, 1)
+                self._widen(reply)
             else:
                 if calls.streams and reply.number in calls.streams:
                     self._check_count(calls.streams[reply.number], reply)
@@ -320,6 +331,12 @@ class Driver:
                     self._find_missing(reply)
                 self.publish()
         self.deliver()
+
+    def _widen(self, welcome: Received) -> None:
+        window = max(min(welcome.number, MOST_CALLS), 1 + CALLS_AHEAD)
+        threads = int(welcome.name) if welcome.name.isdigit() else 1
+        self.calls.threads = max(min(threads, window - CALLS_AHEAD), 1)
+        self.calls.ahead = window - self.calls.threads
 
     def _take_part(self, part: Received) -> None:
         if len(part.name) != 1:
@@ -362,7 +379,7 @@ class Driver:
         for call in list(calls.in_flight.values()):
             if counts.get(call.number, 0) not in (0, call.inflow and call.inflow.count):
                 self._note_loss(call)
-        self._owes_nudge = True  # the part that asked for one may have been lost
+        self._owes_nudge = bool(calls.streams)  # the part that asked for one may have been lost
 
     def send_queued(self) -> None:
         with self.lock:

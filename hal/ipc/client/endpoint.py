@@ -37,7 +37,9 @@ class Endpoint(Facade["Team"]):
     @property
     def pids(self) -> list[int]:
         """The id of each process that runs calls. One changes on a restart."""
-        return [int(each.gauge.get(dials.PID)) or self.pid for each in self._dispatcher.drivers]
+        drivers = self._dispatcher.drivers
+        living = [each for each in drivers if each.refusal is None]
+        return [int(each.gauge.get(dials.PID)) or self.pid for each in living or drivers]
 
     @property
     def proxy(self) -> Any:
@@ -55,7 +57,7 @@ class Endpoint(Facade["Team"]):
     def broadcast(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Run a method on every replica, and return their results in the order of `pids`.
 
-        If any fails, it raises the first failure, once all have ended.
+        If any fails, it raises the first failure once all have ended. The others have run it.
         """
         futures: list[Future[Any]] = []
         try:

@@ -1,5 +1,6 @@
 """The future of a submitted call."""
 
+from collections.abc import AsyncIterator
 from typing import Any, Protocol
 
 from hal._futures import Pending
@@ -47,6 +48,12 @@ class CallFuture(Pending):
 
     def running(self) -> bool:
         return not self.done() and self._dispatcher.has_begun(self._call)
+
+    async def __aiter__(self) -> AsyncIterator[Any]:
+        """For the call of a generator."""
+        async with await self as items:
+            async for item in items:
+                yield item
 
     def settle(self, outcome: Received) -> None:
         """It may be called twice, after Ctrl-C."""

@@ -7,10 +7,11 @@ from time import monotonic
 from typing import Any, Protocol, Self
 
 from hal._sleepers import Sleeper
+from hal.errors import ClosedError
 from hal.ipc.client.futures import CANCELLED
 from hal.ipc.client.state import STREAMING, Call
 from hal.ipc.client.text import failure_of
-from hal.ipc.wire.link import Received
+from hal.ipc.wire.link import Received, failed
 from hal.ipc.wire.signals import NUDGE_IF_TAKEN, PART, RESULT
 
 #: How long a thread that waits for an item reads the link itself.
@@ -36,7 +37,8 @@ class _Dispatcher(Protocol):
 class RemoteIterator:
     """The items of a generator in a worker or a server, for `for` and for `async for`.
 
-    The generator runs a few items ahead. Closing or dropping the iterator stops it.
+    The generator runs a few items ahead. Closing or dropping the iterator stops it, and so does
+    cancelling a task that waits for an item.
     """
 
     _is_over = True
@@ -66,19 +68,17 @@ class RemoteIterator:
     async def __anext__(self) -> Any:
         import asyncio
 
-        if self._owes_a_turn:  # or a quick generator would keep the loop from its other tasks
-            self._owes_a_turn = False
-            await asyncio.sleep(0)
-        while not self._is_over:
-            part = self._dispatcher.poll_part(self._call, 0) or self._poll_briefly()
-            if part is None:
-                await self._doze()
-            elif part.kind == PART:
-                self._owes_a_turn = bool(part.name[0] & NUDGE_IF_TAKEN)
-                return part.tree
-            else:
-                self._end(part)
-        raise StopAsyncIteration
+        try:
+            if self._owes_a_turn:  # or a quick generator would keep the loop from its other tasks
+                self._owes_a_turn = False
+                await asyncio.sleep(0)
+            return await self._next_item()
+        except asyncio.CancelledError:  # which ends an async generator too
+            why = ClosedError(
+                f"The wait for an item of {self._call} was cancelled, which ended it."
+            )
+            self._dispatcher.give_up(self._call, failed(why))
+            raise
 
     def close(self) -> None:
         """Stop the generator, which runs its `finally`. It does not wait for that."""
@@ -127,6 +127,18 @@ class RemoteIterator:
             mailbox.get()
         finally:
             self._dispatcher.stop_awaiting(self._call, wake)
+
+    async def _next_item(self) -> Any:
+        while not self._is_over:
+            part = self._dispatcher.poll_part(self._call, 0) or self._poll_briefly()
+            if part is None:
+                await self._doze()
+            elif part.kind == PART:
+                self._owes_a_turn = bool(part.name[0] & NUDGE_IF_TAKEN)
+                return part.tree
+            else:
+                self._end(part)
+        raise StopAsyncIteration
 
     def _poll_briefly(self) -> Received | None:
         """While items come quickly, that costs the loop less than being woken for them does."""

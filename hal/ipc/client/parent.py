@@ -219,7 +219,7 @@ class Parent(Supervisor):
 
     def _fail_waiting(self, make_error: Callable[[Call], BaseException]) -> None:
         self._balancer.evacuate()
-        upkeep.fail(self.driver, upkeep.queued(self.driver), make_error)
+        super()._fail_waiting(make_error)
 
     def _died_during(self, process: Process, call: Call) -> WorkerDiedError:
         (error := self._died(process, f"during {call}")).started = True

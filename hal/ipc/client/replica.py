@@ -61,8 +61,9 @@ class Replica(Parent):
     def _note_failed_start(self, error: Exception) -> None:
         if not self._closing:
             self._delay = max(self._delay, _FIRST_DELAY)
-            text = f"{type(error).__name__}: {error}"
-            _log.warning("A replica did not start, and is tried in %g s. %s", self._put_off(), text)
+            _log.warning(
+                "A replica did not start, and is tried in %g s.", self._put_off(), exc_info=error
+            )
         self._gauge.put(dials.HAS_FAILED, True)
         self._gauge.add(dials.FAILED_STARTS, 1)
         self._fail_waiting(lambda _: self._not_replaced(error))

@@ -32,8 +32,8 @@ cdef class Calls:
     cdef public dict in_flight, streams, watched, undelivered
     cdef public double due
     cdef dict _asides
-    cdef public Py_ssize_t threads
-    cdef Py_ssize_t _ahead, _largest
+    cdef public Py_ssize_t threads, ahead
+    cdef Py_ssize_t _least_ahead, _largest
     cdef object _asked
 
     cpdef bint is_busy(self) except -1

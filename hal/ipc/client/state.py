@@ -88,6 +88,8 @@ class Call:
         self.inflow: Inflow | None = None
 
     def __str__(self) -> str:
+        if self.name == b"<probe>":
+            return "a ping"
         return f"the call to {self.name.decode()!r}" if self.name else "a call"
 
 
@@ -106,7 +108,8 @@ class Calls:
         #: They have an outcome to pass on or a loan to end, which the driver does with no lock.
         self.undelivered: dict[Call, None] = {}
         #: How many calls the peer runs at once, and how many more may wait there.
-        self.threads, self._ahead = 1, ahead
+        self.threads = 1
+        self.ahead = self._least_ahead = ahead
         self.certainty = SURE
         self._asked = 0
         #: No call in flight has larger arguments.
@@ -132,7 +135,7 @@ class Calls:
 
     def has_room(self) -> bool:
         count = len(self.in_flight) - len(self.streams)
-        if self.certainty is not SURE or count >= self.threads + self._ahead:
+        if self.certainty is not SURE or count >= self.threads + self.ahead:
             return False
         if count <= self.threads or count * self._largest < WINDOW_BYTES:
             return True
@@ -191,12 +194,13 @@ class Calls:
             inflow = Inflow()
             call.state, call.inflow, self.streams[number] = _PART[call.state], inflow, call
             if call.state is STREAMING:
-                call.outcome, call.since = part, 0.0
+                call.outcome = part
         elif call.state is STREAMING:
             inflow.parts.append(part)
             inflow.count += 1
         if call.state is not STREAMING:
             return None
+        call.since = 0.0
         if self.watched and call in self.watched:
             del self.watched[call]
         if call.notify is not None or inflow.wakers:
@@ -249,7 +253,7 @@ class Calls:
 
     def forget_peer(self) -> None:
         """The link has gone. What is still in flight is for the caller to recall or fail."""
-        self.threads, self.certainty = 1, SURE
+        self.threads, self.ahead, self.certainty = 1, self._least_ahead, SURE
 
     def _move_on(self, call: Call, state: str, outcome: Any) -> None:
         number, inflow = call.number, call.inflow

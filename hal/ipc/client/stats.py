@@ -47,7 +47,8 @@ class ReplicaStats:
 class Stats:
     """What a worker or a server has done since it started, for all of its clients."""
 
-    #: The calls that have ended, and of those the ones that raised or that a death cut short.
+    #: The calls that have ended, and of those the ones that raised, or that a death or the
+    #: cancelling of a coroutine cut short.
     calls: int
     errors: int
     #: The calls that have not begun.
@@ -92,7 +93,7 @@ def latency_of(row: Any) -> Latency:
     ends = np.cumsum(buckets)
 
     def percentile(share: float) -> float:
-        if not (rank := share * ends[-1]):  # a death timed none of them
+        if not (rank := share * ends[-1]):
             return 0.0
         bucket = int(np.searchsorted(ends, rank))
         place = bucket + 1 - (ends[bucket] - rank) / buckets[bucket]

@@ -8,7 +8,7 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
 
 from hal._exiting import Stage, at_exit
@@ -206,6 +206,8 @@ class Supervisor:
             is_quiet = driver.fault is None and not driver.read(min(max(left, 0), driver.slice))
             if not is_quiet and (driver.calls.watched or driver.calls.streams):
                 driver.read_all()
+            if is_quiet and link.ledger.news:  # a stream may stay open, and idle, for any time
+                upkeep.nudge(driver)
             is_overdue = is_quiet and left <= 0 and self._expire() <= 0
             if (driver.fault is not None or is_overdue) and not self._aborted:
                 self._link = None
@@ -226,6 +228,9 @@ class Supervisor:
                 upkeep.ping_if_idle(driver, sheds_unless_after=latest)
         else:
             self._nap(None)
+
+    def _fail_waiting(self, make_error: Callable[[Call], BaseException]) -> None:
+        upkeep.fail(self.driver, upkeep.queued(self.driver), make_error)
 
     def _nap(self, seconds: float | None) -> bool:
         """Say whether it was woken."""

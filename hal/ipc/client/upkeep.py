@@ -30,6 +30,7 @@ def survey(driver: Driver, streams_count: bool = False) -> tuple[bool, bool]:
     """Say whether there are calls to see to, and whether anybody awaits one."""
     with driver.lock:
         driver.publish()  # which Ctrl-C may have kept a caller from
+        driver.gauge.beat()
         return driver.calls.is_busy(), driver.calls.is_awaited(streams_count)
 
 
@@ -73,6 +74,11 @@ def ping_if_idle(driver: Driver, sheds_unless_after: int | None = None) -> None:
         elif sheds_unless_after is not None:
             return
         driver.send_aside(PING)
+
+
+def nudge(driver: Driver) -> None:
+    with driver.lock:
+        driver.nudge()
 
 
 def disconnect(driver: Driver) -> list[Call]:

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import time
-from collections.abc import Callable
 from typing import Protocol
 
 from hal.errors import CallTimeoutError, ClosedError, ConfigError, HalError, WorkerDiedError
@@ -97,8 +96,10 @@ class Visitor(Supervisor):
             if self._fruitless_links:  # a process that is dying may still take a connection
                 time.sleep(_LOOK_SECONDS)
             self._open()
-            if self._link is None:
-                self._wait_for_replica() if self._site.is_up() else self._wait_for_server()
+            if self._link is None and self._site.has_replicas and self._site.is_up():
+                self._wait_for_replica()
+            elif self._link is None:
+                self._wait_for_server()
         except HalError as error:
             self._fail_waiting(lambda _, error=error: copy.copy(error))  # type: ignore[misc]
         if self._link is None and self.driver.calls.queued:
@@ -108,18 +109,15 @@ class Visitor(Supervisor):
     def _wait_for_replica(self) -> None:
         gauges, before = self._site.board.gauges, self._failed_starts
         self._failed_starts = self._count_failures()
-        if not self._site.has_replicas:
-            self._wait_for_server()
-        elif self._failed_starts > before and self.driver.gauge.get(dials.HAS_FAILED):
+        if self._failed_starts > before and self.driver.gauge.get(dials.HAS_FAILED):
             are_all_failing = all(gauge.get(dials.HAS_FAILED) for gauge in gauges)
             calls = [c for c in upkeep.queued(self.driver) if are_all_failing or c.is_pinned]
             upkeep.fail(self.driver, calls, self._not_replaced)
 
     def _wait_for_server(self) -> None:
         driver, patience = self.driver, self._itinerary.patience
-        if (self._reconnects or self._site.board.is_replaced()) and self._itinerary.move_on(
-            self._site
-        ):
+        may_move = self._reconnects or self._site.board.is_replaced()
+        if may_move and self._itinerary.move_on(self._site):
             self._balancer.tend()
         elif patience is not None and not self._closing:
             now = time.monotonic()
@@ -130,13 +128,10 @@ class Visitor(Supervisor):
         elif not self._closing:
             ending = self._gone("")
             driver.refusal = lambda: copy.copy(ending)
-        upkeep.fail(driver, upkeep.queued(driver), lambda c: self._gone(f" before it began {c}"))
+        self._fail_waiting(lambda call: self._gone(f" before it began {call}"))
 
     def _count_failures(self) -> float:
         return sum(gauge.get(dials.FAILED_STARTS) for gauge in self._site.board.gauges)
-
-    def _fail_waiting(self, make_error: Callable[[Call], BaseException]) -> None:
-        upkeep.fail(self.driver, upkeep.queued(self.driver), make_error)
 
     def _part(self, link: ReferenceLink) -> None:
         if link.ledger.holds_device_memory() and not self._aborted:
@@ -190,7 +185,9 @@ class Visitor(Supervisor):
     def _gone(self, when: str, has_stopped: bool = False) -> WorkerDiedError:
         how = "stopped" if has_stopped or self._site.board.is_ending() else "died"
         remedy = "Connect again once it has been started anew, or connect with reconnect=True."
-        if self._reconnects:
+        if self._closing:
+            remedy = "The connection was closed meanwhile."
+        elif self._reconnects:
             remedy = "Later calls go to the next server of that name."
         return WorkerDiedError(f"Server {self._name!r} (process {self.pid}) {how}{when}. {remedy}")
 
@@ -208,6 +205,11 @@ class Visitor(Supervisor):
             return CallTimeoutError(
                 f"Server {self._name!r} stops {call}, which took longer than {limit:g} s. "
                 "If it needs more time, raise the server's call_timeout."
+            )
+        if self._link is None:
+            return CallTimeoutError(
+                f"Server {self._name!r} had no process for {call} in {call.timeout:g} s, so it "
+                "never ran. To wait longer for one to start, raise call_timeout."
             )
         return CallTimeoutError(
             f"Server {self._name!r} did not answer {call} in {call.timeout:g} s. If it has begun "

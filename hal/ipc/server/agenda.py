@@ -83,6 +83,20 @@ class Agenda:
             self._has_filled = True
             self._release(batch)
 
+    def drop_unwanted(self) -> None:
+        """Answer the calls that were withdrawn as they were being gathered."""
+        if self._open:
+            with self._lock:
+                unwanted = [job for batch in self._open.values() for job in batch.weed()]
+            for job in unwanted:
+                job.withdraw()
+                job.reply_if_heard()
+
+    def hurry(self) -> None:
+        """No more calls are expected, so no batch need wait."""
+        for batch in list(self._waiting):
+            self._release(batch)
+
     def turn(self, take: Callable[[float], bool]) -> None:
         """Read some requests, and do some of the work. `take` says whether any came in time."""
         self._has_filled = False

@@ -4,7 +4,6 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
-from types import FunctionType
 from typing import Any, overload
 
 from hal._checks import check_positive, check_timeout
@@ -65,6 +64,11 @@ class Batched:
     def split(self, results: Any, count: int) -> list[Any]:
         # Going through a dict, a table or a text would give each caller a key or a letter.
         is_whole = hasattr(results, "keys") or isinstance(results, str | bytes | set | frozenset)
+        if isinstance(results, tuple) and not all(map(_is_single, results)):
+            raise TypeError(
+                f"{self._name} is batched, and returned a tuple that may be columns and not "
+                "results. Return a list, such as list(zip(scores, labels))."
+            )
         if is_whole or not isinstance(results, Iterable) or getattr(results, "ndim", 1) == 0:
             raise TypeError(
                 f"{self._name} is batched, so it must return a list or an array with a result for "
@@ -83,6 +87,10 @@ class Batched:
 
     async def _only_result(self, results: Coroutine[Any, Any, Any]) -> Any:
         return self.split(await results, 1)[0]
+
+
+def _is_single(value: object) -> bool:
+    return not isinstance(value, list | tuple) and not getattr(value, "ndim", 0)
 
 
 @overload
@@ -116,23 +124,3 @@ def batched(function: Any = None, /, *, max_size: int = 32, wait: float = 0.002)
     if any(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in made.parameters):
         raise TypeError(f"{name} cannot be batched while it has *args or **kwargs. Name each one.")
     return made
-
-
-def batched_names(target: object) -> set[bytes]:
-    """Those of its class's methods. None of its own code runs."""
-    names = set()
-    for cls in type(target).__mro__:
-        for name, member in vars(cls).items():
-            found = member.__func__ if type(member) in (staticmethod, classmethod) else member
-            if type(found) is Batched:
-                names.add(name.encode())
-            elif type(found) is FunctionType and type(_beneath(found)) is Batched:
-                raise TypeError(
-                    f"{cls.__qualname__}.{name} would never be batched, since a decorator hides "
-                    "that it is. Write @hal.batched above the others."
-                )
-    return names
-
-
-def _beneath(function: Callable[..., Any]) -> object:
-    return inspect.unwrap(function, stop=lambda each: type(each) is not FunctionType)

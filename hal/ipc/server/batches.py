@@ -34,6 +34,16 @@ class Batch:
             count += _is_wanted(job)
         return count >= self._max_size
 
+    def weed(self) -> list[Job]:
+        """Take out the calls that are no longer wanted."""
+        members, self._members, unwanted = self._members, [], []
+        for member in members:
+            if _is_wanted(member[0]):
+                self._members.append(member)
+            else:
+                unwanted.append(member[0])
+        return unwanted
+
     def begin(self) -> list[Sequence[Any]]:
         """Return the values of the calls that are still wanted."""
         members, self._members = self._members, []
@@ -52,7 +62,13 @@ class Batch:
         return rows
 
     def is_cancelled(self) -> bool:
-        return all([job.is_cancelled() for job in self._jobs])  # noqa: C419
+        gone = [job for job in self._jobs if job.is_cancelled()]
+        if len(gone) == len(self._jobs):
+            return True
+        for job in gone:
+            if job.envelope is not None and job.envelope.is_gentle:
+                job.envelope.note_start(0)  # the batch goes on for the others, and is not stuck
+        return False
 
     def turn_gentle(self) -> None:
         for job in self._jobs:

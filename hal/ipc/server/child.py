@@ -12,9 +12,9 @@ from hal.errors import ClosedError, NotFoundError
 from hal.ipc.references.carrier import ReferenceLink
 from hal.ipc.references.leaves import packer_for_parent
 from hal.ipc.server.agenda import Agenda
-from hal.ipc.server.batched import batched_names
 from hal.ipc.server.replies import Replier
 from hal.ipc.server.session import Session
+from hal.ipc.server.targets import check_target
 from hal.ipc.wire import logs
 from hal.ipc.wire.board import Board
 from hal.ipc.wire.link import Received
@@ -47,7 +47,7 @@ class _Child(Session):
         title = f"worker {getattr(named, '__module__', '')}.{named.__qualname__}"
         board = Board.of_parent(memory.export, nbytes)
         self.target = factory(*args, **kwargs)
-        self.link.later_names = batched_names(self.target)
+        self.link.later_names = check_target(self.target)
         self.replier.board, self.replier.gauge = board, board.gauges[index]
         return None
 

@@ -24,6 +24,8 @@ class Loop:
         self._on_exit = on_exit
         #: Each with its work, and how many looks have found that to be cancelled.
         self._tasks: dict[asyncio.Task[None], tuple[Job | Batch, int]] = {}
+        #: Those that are closing their generators, and so are left alone.
+        self._winding_up: set[asyncio.Task[Any] | None] = set()
         self._is_looking = False
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         self._loop, self._closing = self._runner.get_loop(), asyncio.Event()
@@ -38,7 +40,9 @@ class Loop:
     def pump(self, stream: Stream, source: AsyncGenerator[Any, Any]) -> None:
         may_go = asyncio.Event()
         stream.wake = lambda _: self._call_soon(may_go.set)
-        self._loop.call_soon_threadsafe(self._begin, stream.job, _pump(stream, source, may_go))
+        self._loop.call_soon_threadsafe(
+            self._begin, stream.job, _pump(stream, source, may_go, self._winding_up)
+        )
 
     def close(self) -> None:
         """Cancel every task."""
@@ -52,9 +56,18 @@ class Loop:
     def _run(self) -> None:
         try:
             with self._runner:
-                self._runner.run(self._closing.wait())
+                self._runner.run(self._serve())
         except BaseException as error:  # such as from sys.exit() in a method
             self._on_exit(error)
+
+    async def _serve(self) -> None:
+        await self._closing.wait()
+        for task, (work, count) in self._tasks.items():
+            self._tasks[task] = work, 2
+            if count < 2 and task not in self._winding_up:
+                task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks)
 
     def _begin(self, work: Job | Batch, coroutine: Coroutine[Any, Any, None]) -> None:
         current.set(work)  # which the task copies
@@ -66,6 +79,7 @@ class Loop:
 
     def _forget(self, task: asyncio.Task[None]) -> None:
         del self._tasks[task]
+        self._winding_up.discard(task)
         if not task.cancelled():
             task.exception()  # which `_run` passes on, so that asyncio need not log it
 
@@ -76,7 +90,7 @@ class Loop:
 
     def _look(self) -> None:
         for task, (work, count) in self._tasks.items():
-            if work.is_cancelled():
+            if task not in self._winding_up and work.is_cancelled():
                 self._tasks[task] = work, count + 1
                 if count == 1:
                     task.cancel()
@@ -94,12 +108,15 @@ async def _result_of(
     work.reply_if_heard()
 
 
-async def _pump(stream: Stream, source: AsyncGenerator[Any, Any], may_go: asyncio.Event) -> None:
+async def _pump(
+    stream: Stream, source: AsyncGenerator[Any, Any], may_go: asyncio.Event, winding_up: set[Any]
+) -> None:
     job = stream.job
     try:
         await _offer_items(stream, source, may_go)
     except BaseException as error:
         _note_failure(job, error)
+    winding_up.add(asyncio.current_task())
     try:
         job.is_own = False
         await source.aclose()

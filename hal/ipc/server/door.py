@@ -4,7 +4,7 @@ import contextlib
 import os
 
 from hal.errors import AlreadyExistsError, ConfigError, HalError
-from hal.ipc.wire.board import SERVING, Board, Terms, key_of
+from hal.ipc.wire.board import SERVING, Board, Terms, exclusively, key_of
 from hal.ipc.wire.signposts import Signpost
 from hal.plugin.discovery import host_hooks
 
@@ -12,8 +12,8 @@ from hal.plugin.discovery import host_hooks
 class Door:
     def __init__(self, name: str, listener: object, address: str, board: Board) -> None:
         self.name, self.listener, self.address, self.board = name, listener, address, board
-        self._signpost: Signpost | None = None
-        self._takes_over = False
+        self.signpost: Signpost | None = None
+        self.takes_over = False
 
     @classmethod
     def named(cls, name: str, terms: Terms, replace: bool) -> "Door":
@@ -31,7 +31,7 @@ class Door:
         except BaseException:
             hooks.hal_hang_up(listener)
             raise
-        door.prepare(takes_over)
+        door.takes_over, door.signpost = takes_over, None if takes_over else Signpost(name)
         return door
 
     @classmethod
@@ -40,20 +40,17 @@ class Door:
             raise ConfigError(f"A replica cannot find server {name!r}. Leave HAL_SHM_DIR as it is.")
         return cls(name, *host_hooks().hal_listen(None), board)
 
-    def prepare(self, takes_over: bool) -> None:
-        self._takes_over = takes_over
-        if not takes_over:
-            self._signpost = Signpost(self.name)
-
     def open(self) -> None:
         self.board.advance(SERVING)
-        if self._takes_over:
-            self._take_over()
+        if self.takes_over:
+            # Of two that do so at once, each must replace a different server.
+            with exclusively(f"replacing {self.name}"):
+                self._take_over()
 
     def shut(self) -> None:
         """Take no more clients."""
-        if self._signpost is not None:
-            self._signpost.take_down()
+        if self.signpost is not None:
+            self.signpost.take_down()
         host_hooks().hal_hang_up(self.listener)
 
     def _take_over(self) -> None:
@@ -73,7 +70,7 @@ class Door:
         finally:
             if old is not None:
                 old.leave()
-        self._signpost = Signpost(self.name)
+        self.signpost = Signpost(self.name)
 
 
 def knock(address: str) -> None:

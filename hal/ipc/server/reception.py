@@ -8,16 +8,17 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from hal._waiting import poll
 from hal.errors import ClosedError, HalError
 from hal.ipc.references.carrier import ReferenceLink
 from hal.ipc.server.agenda import Agenda
-from hal.ipc.server.batched import batched_names
 from hal.ipc.server.cancelling import current
 from hal.ipc.server.door import Door, knock
 from hal.ipc.server.replies import Replier
 from hal.ipc.server.reserve import Reserve
 from hal.ipc.server.service import Service
 from hal.ipc.server.session import Session
+from hal.ipc.server.targets import check_target
 from hal.ipc.wire import dials
 from hal.ipc.wire.board import STOPPING
 from hal.ipc.wire.pool import SlotPool
@@ -25,8 +26,9 @@ from hal.ipc.wire.signals import FULL, GOODBYE, OUT_OF_DESCRIPTORS, SPARE_SIGNAL
 from hal.plugin.discovery import host_hooks
 
 _log = logging.getLogger("hal")
-#: For a client to copy the tensors of its last reply, whose memory goes with the server.
-_COPY_GRACE_SECONDS = 2.0
+#: For a client to copy the tensors of its last reply, whose memory goes with the server, and again
+#: for generators to clean up.
+_LAST_SECONDS = 2.0
 #: For the streams that are open when it is stopped, which may have no end or no reader.
 _STREAM_GRACE_SECONDS = 5.0
 #: After a failure to accept, such as for want of descriptors.
@@ -50,7 +52,7 @@ class Reception(Service):
         self._hooks = host_hooks()
         self._pool = SlotPool(door.name, options.pool_bytes, self._shed_slots)
         self._agenda = Agenda(options.threads, self._note_exit)
-        self._batched_names = batched_names(target)
+        self._batched_names = check_target(target)
         self._visits: dict[Any, Session] = {}
         self._is_leaving = self._cannot_accept = False
         self._exit: BaseException | None = None
@@ -94,6 +96,8 @@ class Reception(Service):
     def _clean_up(self) -> None:
         try:
             self._dismiss_all()
+            if self._exit is None:  # generators may be running their `finally` on other threads
+                poll(lambda: not self._gauge.get(dials.STREAMS) or None, _LAST_SECONDS)
         finally:
             self._agenda.stop()
             self._reserve.spend()
@@ -194,6 +198,7 @@ class Reception(Service):
             self._agenda.turn(self._take_from_each)
         for visit in self._visits.values():
             visit.refuse_calls()
+        self._agenda.hurry()
         deadline = time.monotonic() + _STREAM_GRACE_SECONDS
         while self._is_working(streams_count=time.monotonic() < deadline):
             self._agenda.turn(self._take_from_each)
@@ -221,7 +226,7 @@ class Reception(Service):
         return False
 
     def _await_copies(self) -> None:
-        deadline = time.monotonic() + _COPY_GRACE_SECONDS
+        deadline = time.monotonic() + _LAST_SECONDS
         for visit in self._visits.values():
             with contextlib.suppress(Exception):
                 while visit.link.ledger.leaving and (left := deadline - time.monotonic()) > 0:

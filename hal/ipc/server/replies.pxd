@@ -70,5 +70,5 @@ cdef class Job:
     @cython.locals(packed=CPacked)
     cdef OutSlot _write(self)
 
-    @cython.locals(gauge=Gauge, unanswered=dict)
+    @cython.locals(gauge=Gauge, unanswered=dict, is_cut_short=bint)
     cdef _end(self)

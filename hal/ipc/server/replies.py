@@ -221,6 +221,7 @@ class Job:
         self.envelope = self.request.envelope = None
         if gauge is not None and self.row != UNCOUNTED:
             self.rest()
-            gauge.count(self.row, self._seconds, self.kind == ERROR)
+            is_cut_short = self.kind == WITHDRAWN and self._count == RUNNING
+            gauge.count(self.row, self._seconds, self.kind == ERROR or is_cut_short)
             if self._count != 0:
                 gauge.add(self._count, -1)

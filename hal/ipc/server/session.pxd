@@ -24,7 +24,7 @@ cdef class Session:
     cdef Py_ssize_t _widest
 
     @cython.locals(window=Py_ssize_t)
-    cpdef widen(self, Py_ssize_t threads)
+    cpdef widen(self, Py_ssize_t running)
 
     @cython.final
     @cython.locals(request=Received, may_gather=bint)

@@ -74,7 +74,8 @@ class Session:
         if self._resolver.give_back is not None:
             request.give_back, self._resolver.give_back = self._resolver.give_back, None
         replier = self.replier
-        if self.outlet.streams:
+        # A nudge may answer a stream that another thread has yet to finish opening.
+        if self.outlet.streams or request.kind == NUDGE:
             self.outlet.look(self._is_inline)
         if len(replier.unanswered) - len(self.outlet.streams) >= self.window + SPARE_SIGNALS:
             raise HalError("It sends requests without waiting for their replies.")
@@ -90,12 +91,12 @@ class Session:
             self._leave_to_helper(job)
         return True
 
-    def widen(self, threads: int) -> None:
-        """Let the client have enough calls in flight to keep so many threads busy."""
-        if (window := min(threads + CALLS_AHEAD, self._widest)) > self.window:
+    def widen(self, running: int) -> None:
+        """Let the client have enough calls in flight for so many to run at once."""
+        if (window := min(running + CALLS_AHEAD, self._widest)) > self.window:
             self.window = window
             with self.replier.lock, contextlib.suppress(HalError):  # as reading will find
-                self._wire.send_bare(WELCOME, window, "")
+                self._wire.send_bare(WELCOME, window, str(self._agenda.threads))
 
     def refuse_calls(self) -> None:
         """From now on they are left with their tickets, for the client to take elsewhere."""
@@ -212,6 +213,8 @@ class Session:
 
     def _answer_briefly(self, job: Job) -> None:
         kind, number = job.request.kind, job.request.number
+        if kind == NUDGE:
+            self._agenda.drop_unwanted()
         with self.replier.lock:
             if kind == NUDGE:
                 self._wire.send_bare(NUDGED, number, "")

@@ -41,7 +41,7 @@ class Stream:
         now = monotonic()
         end = now + _BURST_SECONDS
         while not (self.is_over or self.pause()):
-            if now > end:
+            if now > end and not self.must_stop():
                 self.wake(self)
                 return
             self.job.resume(now, False)

@@ -7,6 +7,7 @@ of those, so it works while a method is stuck, even one that keeps the interpret
 import contextlib
 import math
 import os
+import time
 import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
@@ -14,7 +15,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from hal._native import Words
-from hal.errors import ConfigError, CorruptDataError, OutOfMemoryError
+from hal._waiting import poll
+from hal.errors import AlreadyExistsError, ConfigError, CorruptDataError, OutOfMemoryError
 from hal.ipc.wire import dials
 from hal.ipc.wire.gauge import Gauge
 from hal.ipc.wire.signals import VERSION
@@ -27,6 +29,9 @@ _WORDS_PER_CACHE_LINE = 8
 _MOST_SEATS = 4096
 #: A badge is a seat, and how many times that has been taken, modulo this.
 _MOST_GENERATIONS = 1 << 16
+#: A client that has calls shows life many times in so long.
+_SILENT_SECONDS = 1.0
+_LOCK_SECONDS = 5.0
 
 STARTING, SERVING, STOPPING = range(3)
 
@@ -59,7 +64,7 @@ class Board:
             raise CorruptDataError("The server's board is damaged. Start the server again.")
         self.seat = seat = seat if seat < terms.seats else -1
         self.gauges = [
-            Gauge(self._words, _base(terms, index), _SEATS_USED, seat)
+            Gauge(self._words, _base(terms, index), _SEATS_USED, terms.seats, seat)
             for index in range(max(terms.replicas, 1))
         ]
         #: Names this process to the others, or is 0.
@@ -132,6 +137,7 @@ class Board:
 
     def advance(self, state: int) -> None:
         self._words.put(_STATE, max(state, self.state))
+        self._note_ending()
 
     def is_replaced(self) -> bool:
         """Has another server taken its name over?"""
@@ -139,6 +145,7 @@ class Board:
 
     def note_replaced(self) -> None:
         self._words.put(_IS_REPLACED, True)
+        self._note_ending()
 
     def is_ending(self) -> bool:
         return self.state == STOPPING or self.is_replaced()
@@ -164,11 +171,13 @@ class Board:
         return self._words.get(_NAMESPACE) == _pid_namespace()
 
     def sweep(self) -> None:
-        """Forget the calls of clients that have died."""
+        """Forget the calls of clients that have died, or that are stopped and read no replies."""
+        lately = time.monotonic() - _SILENT_SECONDS
         for seat in range(1, int(self._words.get(_SEATS_USED)) if self._handle else 0):
-            has_calls = any(gauge.get(dials.LOADS + seat) for gauge in self.gauges)
-            if has_calls and not self._is_seated(seat):
-                for gauge in self.gauges:
+            for gauge in self.gauges:
+                if gauge.get(dials.LOADS + seat) and not (
+                    gauge.get(gauge.beats + seat) > lately and self._is_seated(seat)
+                ):
                     gauge.put(dials.LOADS + seat, 0)
 
     def is_overfull(self) -> bool:
@@ -195,8 +204,29 @@ class Board:
         self._words.move_to(self._words.view.copy())
         _boards.discard(self)
 
+    def _note_ending(self) -> None:
+        for gauge in self.gauges if self.is_ending() else ():
+            gauge.put(dials.IS_ENDING, True)
+
     def _is_seated(self, seat: int) -> bool:
         return (handle := self._handle) is not None and _hooks().hal_is_seated(handle, seat)
+
+
+@contextlib.contextmanager
+def exclusively(key: str) -> Iterator[None]:
+    """Hold a lock among all of this user's processes, which a death releases."""
+
+    def attempt() -> Any:
+        with contextlib.suppress(AlreadyExistsError):
+            return _hooks().hal_post_board(key, np.zeros(8, np.uint8))[0]
+        return None
+
+    handle = poll(attempt, _LOCK_SECONDS)  # after which its holder is taken to be stopped
+    try:
+        yield
+    finally:
+        if handle is not None:
+            _hooks().hal_leave_board(handle)
 
 
 def key_of(address: str, pid: int) -> str:
@@ -216,11 +246,12 @@ def clocks_of(gauge: Gauge) -> Iterator[Clock]:
 def note_death(gauge: Gauge) -> None:
     """For the supervisor of a process that has gone. What it was running counts as failed."""
     gauge.put(dials.IS_READY, False)
-    rows = [clock.row for clock in clocks_of(gauge)]
-    begun = int(gauge.get(dials.RUNNING) + gauge.get(dials.STREAMS))
-    for row in rows + [dials.OTHER] * (begun - len(rows)):
-        for count in (dials.CALLS, dials.ERRORS):
-            gauge.add(dials.ROWS + row * dials.ROW_WORDS + count, 1)
+    clocks, finished = list(clocks_of(gauge)), gauge.get(dials.FINISHED)
+    for clock in clocks:
+        gauge.count(clock.row, time.monotonic() - clock.since, True)
+    for _ in range(int(gauge.get(dials.RUNNING) + gauge.get(dials.STREAMS)) - len(clocks)):
+        gauge.count(dials.OTHER, 0, True)
+    gauge.put(dials.FINISHED, finished)  # they are no sign of progress
     for word in (dials.RUNNING, dials.STREAMS, dials.TICKING, dials.BADGE):
         gauge.put(word, 0)
     gauge.put_text(dials.CLOCKS, dials.ROWS - dials.CLOCKS, b"")
@@ -235,7 +266,7 @@ def _blank(terms: Terms) -> Bytes:
 
 def _base(terms: Terms, index: int) -> int:
     seats = terms.seats + -terms.seats % _WORDS_PER_CACHE_LINE
-    return _GENERATIONS + seats + index * (dials.LOADS + seats)
+    return _GENERATIONS + seats + index * (dials.LOADS + 2 * seats)
 
 
 def _pid_namespace() -> int:

@@ -1,7 +1,7 @@
 """Where each number lies in a gauge, counted in words from its start."""
 
 #: The words that seldom change. HAS_FAILED says whether the last try to start the process did.
-IS_READY, PID, BADGE, RESTARTS, HAS_FAILED, FAILED_STARTS, ROWS_USED = range(7)
+IS_READY, PID, BADGE, RESTARTS, HAS_FAILED, FAILED_STARTS, ROWS_USED, IS_ENDING = range(8)
 #: Calls that have begun and not ended, but for streams; streams; calls ended; and clocks in use.
 RUNNING, STREAMS, FINISHED, TICKING = range(8, 12)
 ADDRESS, ADDRESS_WORDS = 16, 64
@@ -20,4 +20,5 @@ OTHER = 0
 #: In place of a row, for a request that the statistics leave out.
 UNCOUNTED = -1
 
+#: For each seat, its count of calls. After those, for each seat, when it last showed life.
 LOADS = ROWS + ROW_WORDS * ROW_COUNT

@@ -12,7 +12,7 @@ cdef Py_ssize_t TICKING, _SPARE_CLOCKS
 @cython.final
 cdef class Gauge:
     cdef readonly CWords words
-    cdef readonly Py_ssize_t base
+    cdef readonly Py_ssize_t base, beats
     cdef Py_ssize_t _seats_used_at, _seat
     cdef dict _rows
     cdef list _free_clocks
@@ -21,6 +21,7 @@ cdef class Gauge:
     cpdef put(self, Py_ssize_t word, double value)
     cpdef add(self, Py_ssize_t word, double amount)
     cpdef publish(self, Py_ssize_t count)
+    cpdef beat(self)
 
     @cython.locals(start=Py_ssize_t)
     cpdef double claimed(self) except? -1

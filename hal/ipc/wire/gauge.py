@@ -5,6 +5,7 @@ rest, and its supervisor tidies up once it has died. A reader may see a change t
 """
 
 from math import log2
+from time import monotonic
 
 from hal._native import Words
 from hal.ipc.wire.dials import (
@@ -37,10 +38,11 @@ _SPARE_CLOCKS = 64
 
 
 class Gauge:
-    def __init__(self, words: Words, base: int, seats_used_at: int, seat: int) -> None:
+    def __init__(self, words: Words, base: int, seats_used_at: int, seats: int, seat: int) -> None:
         """`seat` is -1 in a process that has none."""
         self.words, self.base = words, base
         self._seats_used_at, self._seat = seats_used_at, seat
+        self.beats = LOADS + seats
         #: In the serving process.
         self._rows: dict[bytes, int] = {}
         self._free_clocks = list(range(CLOCK_COUNT - 1, -1, -1))
@@ -69,6 +71,10 @@ class Gauge:
             self.put(LOADS + self._seat, count)
             if self.words.get(self._seats_used_at) <= self._seat:
                 self.words.put(self._seats_used_at, self._seat + 1)
+
+    def beat(self) -> None:
+        if self._seat > 0:
+            self.put(self.beats + self._seat, monotonic())
 
     def claimed(self) -> float:
         """How many calls all its clients have made of it, that have no reply yet."""

@@ -17,15 +17,15 @@ changes. So one that is lost, to Ctrl-C at the wrong moment, is made good by the
 from hal._native import Signal
 
 #: Requests. CALL_ON is a call of its first argument's method. A PING never waits for a thread, and
-#: nor does a NUDGE, which only has the serving side look at the notes of the client's streams.
+#: nor does a NUDGE, which only has the serving side look at the notes of the client's calls.
 START, CALL, CALL_ON, PING, NUDGE = range(5)
 #: Replies. A PONG's tree has the client's calls that have yet to be answered, each with the count
 #: of its parts so far. A stream is an empty PART, then a PART for each item, and then its reply.
 RESULT, ERROR, PONG, PART = range(5, 9)
 #: The rest have no slot. FAILED is a message that could not be written or read, and an exception
 #: stands in for its tree. WITHDRAWN is a call that was taken back before it began, or a coroutine
-#: that was cancelled. WELCOME's number is how many calls the server takes at once. TRACE asks the
-#: serving side to join a trace.
+#: that was cancelled. WELCOME's number is how many calls the server takes at once, and its name is
+#: how many threads that has. TRACE asks the serving side to join a trace.
 FAILED, WITHDRAWN, NUDGED, WELCOME, GOODBYE, TRACE = range(9, 15)
 #: Why a named server says goodbye.
 STOPPED, FULL, OUT_OF_DESCRIPTORS, HAS_REPLICAS = range(4)

@@ -22,7 +22,8 @@ class BoardSpecs:
     def hal_post_board(self, key: str, data: Bytes) -> tuple[Any, Bytes]:
         """Return a new board, and its memory, which starts as a copy of `data`.
 
-        The caller has seat 0. The key is printable and new, and is gone once that seat is.
+        The caller has seat 0, and the board has the key, which is printable, until that is free.
+        Raises AlreadyExistsError if another board has the key.
         """
 
     @hookspec

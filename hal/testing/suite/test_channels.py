@@ -228,6 +228,8 @@ def test_a_board_is_shared_and_each_seat_has_one_holder(host_hooks, name):
         pytest.skip("it has no boards")
     assert host_hooks.hal_open_board(name) is None
     board, posted = host_hooks.hal_post_board(name, np.arange(16, dtype=np.uint8))
+    with pytest.raises(hal.AlreadyExistsError):
+        host_hooks.hal_post_board(name, np.zeros(8, np.uint8))
     (first, view, one), (second, _, two) = (host_hooks.hal_open_board(name) for _ in range(2))
     view[0] = 99
     assert (posted.tolist(), one, two) == ([99, *range(1, 16)], 1, 2)
