@@ -80,6 +80,12 @@ class _Sizer:
     def echo(self, array: Any) -> Any:
         return array
 
+    def work(self, array: Any) -> Any:
+        end = time.perf_counter() + 100e-6
+        while time.perf_counter() < end:
+            pass
+        return array
+
 
 def references(rounds: int) -> None:
     source, name = np.ones(_BYTES, np.uint8), f"benchmark-{os.getpid()}"
@@ -119,12 +125,12 @@ class _Caller:
     def __init__(self, name: str) -> None:
         self._client = hal.connect(name, timeout=60)
 
-    def count(self, start: float, stop: float) -> int:
+    def count(self, method: str, start: float, stop: float) -> int:
         """The calls that it makes between two times."""
         payload, count = np.ones(1024, np.float32), 0
         time.sleep(max(start - time.monotonic(), 0))
         while time.monotonic() < stop:
-            result = self._client.call("echo", payload)
+            result = self._client.call(method, payload)
             count += 1
         check_equal(result, payload)
         return count
@@ -138,15 +144,22 @@ def many_clients(rounds: int) -> None:
         stack.callback(lambda: (server.terminate(), server.join()))
         callers = [stack.enter_context(hal.spawn(_Caller, (name,))) for _ in range(16)]
 
-        def counts(active: list[hal.Worker]) -> list[int]:
+        def counts(method: str, active: list[hal.Worker]) -> list[int]:
             start = time.monotonic() + 0.1
-            futures = [caller.submit("count", start, start + seconds) for caller in active]
+            futures = [caller.submit("count", method, start, start + seconds) for caller in active]
             return [future.result() for future in futures]
 
-        turns = [(counts(callers[:1])[0], counts(callers)) for _ in range(rounds + 1)][1:]
+        for method, title in ("echo", "4 KiB echoes"), ("work", "Calls of a 100 µs method"):
+            turns = [
+                (counts(method, callers[:1])[0], counts(method, callers)) for _ in range(rounds + 1)
+            ]
+            _report_crowd(title, turns[1:], seconds)
+
+
+def _report_crowd(title: str, turns: list[tuple[int, list[int]]], seconds: float) -> None:
     alone = statistics.median(one for one, _ in turns) / seconds
     together = statistics.median(sum(each) for _, each in turns) / seconds
-    print(f"\n### 4 KiB echoes a second: {alone:,.0f} by one client, {together:,.0f} by 16\n")
+    print(f"\n### {title} a second: {alone:,.0f} by one client, {together:,.0f} by 16\n")
     share = statistics.median(sum(each) / one for one, each in turns)
     verdict(share >= 1, f"{share:.0%} of one client's throughput", "100%")
     fairness = statistics.median(min(each) / max(each) for _, each in turns)

@@ -3,7 +3,6 @@
 `threading.Event` and `Condition` take their locks in Python, where an interrupt leaves them held.
 """
 
-import contextlib
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -36,8 +35,7 @@ class Latch:
     def set(self) -> None:
         self.is_set = True
         for waiter in self._waiters.copy():
-            with contextlib.suppress(RuntimeError):  # it is being set again
-                waiter.release()
+            _release(waiter)
 
     def tell(self, waiter: Any) -> None:
         """Have `set` call its `release`, perhaps twice, until `forget`."""
@@ -55,6 +53,13 @@ class Latch:
                 waiter.acquire(timeout=-1 if is_endless else max(timeout or 0, 0))
             self._waiters.remove(waiter)
         return self.is_set
+
+
+def _release(waiter: Any) -> None:
+    try:
+        waiter.release()
+    except RuntimeError:  # its latch is being set again
+        pass
 
 
 class Race:

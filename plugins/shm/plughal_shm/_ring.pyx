@@ -61,7 +61,8 @@ cdef struct Cell:
 
 # The reader writes these two. They lie apart, since the writer looks at the first for each message.
 cdef struct Track:
-    uint32_t is_asleep
+    # 0 while it is awake, and otherwise a number that differs for each sleep.
+    uint32_t nap
     char padding[124]
     uint32_t taken
     char more_padding[124]
@@ -78,6 +79,8 @@ cdef class Ring:
     cdef Track* _incoming
     # Messages written, of those how many the reader was last seen to have taken, and messages read.
     cdef uint32_t _written, _known_taken, _read
+    # The number of our last sleep, and of the last from which we woke the other side.
+    cdef uint32_t _nap, _rung_nap
     cdef object _writer_number, _reader_number
     cdef public double patience
     cdef public unsigned long long paid
@@ -103,6 +106,7 @@ cdef class Ring:
 
     def put(self, bytes data not None, uint16_t descriptors):
         cdef Py_ssize_t size = len(data)
+        cdef uint32_t nap
         cdef Cell* cell = &self._outgoing.cells[self._written % CELLS]
         if size > MOST_BYTES:
             raise ValueError(f"A message may take {MOST_BYTES} bytes, not {size}.")
@@ -119,8 +123,9 @@ cdef class Ring:
         store16(&cell.stamp, self._written)
         # With the fence in `doze`: either the reader sees this message, or we see that it sleeps.
         fence()
-        # The flag is left set, so that Ctrl-C just here cannot cost later messages their bell.
-        if load32(&self._outgoing.is_asleep):
+        nap = load32(&self._outgoing.nap)
+        if nap and nap != self._rung_nap:
+            self._rung_nap = nap
             # It cannot block. Letting other threads run would queue them up behind the sender's
             # lock. A pipe that is too full for it will wake the reader all the same.
             <void>write(self._writer_number(), b"!", 1)
@@ -147,12 +152,13 @@ cdef class Ring:
 
     def doze(self):
         cdef Wanted wanted = self._wanted()
-        store32(&self._incoming.is_asleep, 1)
+        self._nap = (self._nap + 2) | 1
+        store32(&self._incoming.nap, self._nap)
         fence()
         return load16(wanted.place) != wanted.stamp
 
     def wake(self):
-        store32(&self._incoming.is_asleep, 0)
+        store32(&self._incoming.nap, 0)
 
     def hush(self):
         cdef char[256] bells

@@ -31,7 +31,7 @@ _CREDENTIALS = struct.Struct("iII")
 _LONGEST_POLL_MS = 2**31 - 1
 _RIGHTS_BYTES = socket.CMSG_SPACE(4 * 250)
 #: In the address of a listener that takes rings. It would change with their layout.
-RING_MARK = "-ring1"
+RING_MARK = "-ring2"
 
 
 class Endpoint:
