@@ -121,7 +121,7 @@ def _use_everything(endpoint, chance):
             found = [item[-1] for item in _in_order(itertools.islice(items, wanted))]
         assert found == list(range(min(wanted, 40)))
         endpoint.ping(None)
-        assert 0 <= endpoint.stats().errors <= endpoint.stats().calls
+        assert 0 <= (stats := endpoint.stats()).errors <= stats.calls
 
 
 def _in_order(items):

@@ -36,6 +36,8 @@ class Visit(Team):
                 "same HAL_SHM_DIR, with room for a file."
             )
         if not site.board.has_poster():
+            if site.board.is_replaced() and self.move_on(site):  # just now
+                return self.board()
             raise WorkerDiedError(f"Server {site.name!r} (process {site.pid}) has ended.")
         return site.board
 
