@@ -101,6 +101,7 @@ class Server(Facade[Service]):
 
     def close(self) -> None:
         """Stop, and wait until it has."""
+        self.stop()
         self._inner.close()
 
     def __enter__(self) -> Self:

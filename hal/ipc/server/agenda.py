@@ -137,7 +137,8 @@ class Agenda:
         if not (rows := batch.begin()):
             return
         try:
-            if type(results := batch.method.run(rows)) is CoroutineType:
+            results = batch.method.run(rows)
+            if type(results) is CoroutineType:
                 batch.turn_gentle()
                 self.loop().await_result(batch, results, functools.partial(_take_all, batch))
                 return
