@@ -157,7 +157,7 @@ def test_a_wrapper_sees_every_hook(install_backend):
             assert client.call("echo", hal.BundleReader("records").read_array()).sum() == 6
             assert client.stats().calls == 1
         with hal.open("shm", isolated=True) as device:
-            device.stream().synchronize()
+            (event := device.stream().record(timing=True)).elapsed_since(event)
         hal.unlink("model", missing_ok=True)
         assert (hal.bundles(), hal.gc()) == ([], 0)
         with pytest.raises(hal.NotFoundError):
@@ -165,6 +165,11 @@ def test_a_wrapper_sees_every_hook(install_backend):
     # Neither backend has these.
     absent = "layout", "outside", "export_event", "import_event", "native_stream", "borrow_stream"
     assert seen == HOOKS - {f"hal_{name}" for name in absent}
+
+
+def test_a_backend_without_the_timing_hooks_refuses_a_timed_event(lazy):
+    with pytest.raises(TypeError, match=r"lazy:0 cannot time its work.*host's clock"):
+        lazy[0].stream().record(timing=True)
 
 
 def test_wrapping_reaches_an_open_device_and_then_costs_nothing():

@@ -1,10 +1,12 @@
 """The timeline: what is in it, which processes it covers, and what its file survives."""
 
 import errno
+import itertools
 import json
 import os
 import signal
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -74,7 +76,42 @@ def test_captured_commands_show_only_as_replays(path):
         capture.replay()
         capture.replay()
     timeline = Timeline(path)
-    assert [len(timeline.named(name)) for name in ("capture", "fill", "replay")] == [1, 0, 2]
+    assert [len(timeline.named(name)) for name in ("capture", "fill")] == [1, 0]
+    assert timeline.on("shm:0 stream 1").count("replay") == 2
+
+
+@pytest.mark.timing
+def test_commands_show_when_they_ran_on_the_device(device, kernels, path):
+    stream, tensor, step = device.stream(), device.empty(1 << 16, "u4"), kernels["step"]
+    with hal.trace(path):
+        for _ in range(3):
+            tensor.fill(1, stream=stream)
+            stream.launch(step, 1 << 16, writes=tensor, scalars=[1])
+            stream.synchronize()
+        ended = time.monotonic_ns() / 1000
+    timeline = Timeline(path)
+    ran = [each for each in timeline if each.track.endswith(", on the device")]
+    track = ran[0].pid, ran[0].track.removesuffix(", on the device")
+    queued = [e for e in timeline if (e.pid, e.track) == track and e.name != "barrier"]
+    assert [each.name.split()[0] for each in ran] == ["fill", "launch"] * 3
+    assert [(each.name, each.args) for each in ran] == [(each.name, each.args) for each in queued]
+    assert all(one.stop <= other.start + 0.01 for one, other in itertools.pairwise(ran))
+    assert all(each.stop > each.start for each in ran[1::2])
+    assert ran[-1].stop <= ended + 100
+
+
+def test_a_slice_on_the_device_is_as_long_as_its_kernel_and_follows_the_one_before(path):
+    with hal.open("shm") as device, hal.trace(path):
+        stream, tensor = device.stream(), device.empty(1, "f4")
+        for _ in range(2):
+            stream.launch(device.kernel(python=lambda _: time.sleep(0.05)), 1, writes=tensor)
+        stream.synchronize()
+    timeline = Timeline(path)
+    first, second = (each for each in timeline if each.track == "shm:0 stream 1, on the device")
+    (flight,) = timeline.named("in flight")
+    assert min(first.stop - first.start, second.stop - second.start) >= 50_000
+    assert first.start < first.stop <= second.start + 0.01
+    assert second.stop <= flight.stop + 0.01
 
 
 def test_a_wait_of_many_tries_is_one_slice_and_a_poll_is_none(path):
@@ -210,7 +247,8 @@ def test_an_isolated_device_shows_on_both_sides(path):
         with hal.trace(path):
             (stream := device.stream()).launch(kernel, 3, reads=tensor, writes=tensor)
             stream.synchronize()
-    here, there = Timeline(path).named("launch negative")
+    launches = Timeline(path).named("launch negative")
+    here, there = (each for each in launches if "on the device" not in each.track)
     assert (here.pid, there.pid) == (os.getpid(), inner_of(device).hooks.owner.pid)
     assert here.track.startswith("shm:0 stream")
     assert there.track.startswith("shm:0 stream")

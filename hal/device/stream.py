@@ -39,6 +39,27 @@ class Event(Facade[Marker]):
         if not self._inner.wait(seconds):
             raise _timed_out(self._inner.engine, seconds)
 
+    def elapsed_since(self, start: "Event", timeout: float | None = None) -> float:
+        """Wait for both events, and return the seconds between them by the device's clock.
+
+        Both must come from `record(timing=True)` on one stream.
+        """
+        if not isinstance(start, Event):
+            raise TypeError(f"elapsed_since takes an event from Stream.record(), not {start!r}.")
+        seconds, own, other = check_timeout("timeout", timeout), self._inner, inner_of(start)
+        if not (own.is_timed and other.is_timed):
+            raise ValueError("Both events must be timed. Make them with record(timing=True).")
+        if own.timeline is not other.timeline:
+            raise ValueError(
+                "Both events must be of one stream, since two need not share a clock. Have one "
+                "stream wait for the other, and record both there."
+            )
+        own.check_not_behind_caller()
+        other.check_not_behind_caller()
+        if (elapsed := own.seconds_since(other, seconds)) is None:
+            raise _timed_out(own.engine, seconds)
+        return elapsed
+
     def __repr__(self) -> str:
         return f"<hal.Event on {self._inner.engine.info.id}>"
 
@@ -106,9 +127,12 @@ class Stream(Facade[Queue]):
         queue.engine.optional_hook("hal_native_stream", "has no native streams to queue work on")
         queue.run_outside(function, *spans_of(queue.engine, reads, writes))
 
-    def record(self) -> Event:
-        """Start all work now queued here, and return an event that completes once it has run."""
-        return Event(Marker(self._inner))
+    def record(self, *, timing: bool = False) -> Event:
+        """Start all work now queued here, and return an event that completes once it has run.
+
+        With `timing`, the device notes the time then, for `Event.elapsed_since`.
+        """
+        return Event(Marker(self._inner, bool(timing)))
 
     def wait(self, event: Event) -> None:
         """Make later work here wait for `event`. Work on one tensor is ordered without this."""

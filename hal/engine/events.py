@@ -1,31 +1,69 @@
 """Places in a queue: events, waits for them, and callbacks."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from hal.engine.backlog import Entry, position
 from hal.engine.queue import Queue, deadline_after
 from hal.engine.timeline import Point
 from hal.errors import ClosedError
 
+_UNTIMED = "Synchronize the stream, and use the host's clock."
+
 
 class Marker:
     """The point after all that was on a queue when it was made."""
 
-    def __init__(self, queue: Queue) -> None:
+    def __init__(self, queue: Queue, is_timed: bool = False) -> None:
         queue.check_not_captured()
-        self.engine, self.timeline = queue.engine, queue.timeline
+        self.engine, self.timeline, self.is_timed = queue.engine, queue.timeline, is_timed
         #: None while a callback holds it back. Until then it has a number in the backlog.
         self.point: Point | None = None
+        #: The backend's stamp, after the number of its command.
+        self.stamp: tuple[int, Any] | None = None
+        if is_timed:
+            self.engine.optional_hook("hal_stamp", "cannot time its work", remedy=_UNTIMED)
 
         def place() -> None:
             command = queue.last_command()
+            if is_timed:
+                command = self._stamp_after(command)
             self.point = command, None  # which it stays if there is nothing to wait for
             if command > self.timeline.finished:
                 self.point = self.timeline.point_after(command)
 
         queue.in_order(entry := Entry(place))
         self.number = entry.number
+
+    def _stamp_after(self, command: int) -> int:
+        """Return the last command that must be started now.
+
+        With nothing else to start, the stamp is left to go along with the work that follows it, so
+        that the time which that takes to submit is not measured.
+        """
+        timeline = self.timeline
+        has_started = timeline.has_started(command)
+        timeline.barrier()  # or later work could begin before the earlier had ended
+        timeline.queued += 1
+        self.stamp = timeline.queued, timeline.hooks.hal_stamp(timeline.handle)
+        return command if has_started else timeline.queued
+
+    def seconds_since(self, other: "Marker", timeout: float) -> float | None:
+        """Wait for both, and return None if that takes too long."""
+        deadline, engine = deadline_after(timeout), self.engine
+        if not (other.wait(timeout) and self.wait(max(deadline - time.monotonic(), 0))):
+            return None
+        assert other.stamp is not None
+        assert self.stamp is not None
+        (first, earlier), (last, later) = sorted((other.stamp, self.stamp), key=lambda s: s[0])
+        if not engine.wait(self.timeline, last, deadline):
+            return None
+        with engine.lock:
+            engine.check_open()
+            seconds = engine.hooks.hal_elapsed(earlier, later)
+        return seconds if first == other.stamp[0] else -seconds
 
     def wait(self, seconds: float) -> bool:
         """Say whether it came in time, and raise a failure from before it."""

@@ -107,11 +107,17 @@ class Lifetime:
         if isinstance(error, DeviceLostError) and self.refusal is None:
             self.refusal = DeviceLostError, str(error)
 
-    def optional_hook(self, name: str, lack: str, error: type[Exception] = TypeError) -> Any:
+    def optional_hook(
+        self,
+        name: str,
+        lack: str,
+        error: type[Exception] = TypeError,
+        remedy: str = "Use a kernel, or copy the data.",
+    ) -> Any:
         self.check_open()
         if name not in self.hooks.present:
             subject = "An isolated device" if self.hooks.owner.pid else self.info.id
-            raise error(f"{subject} {lack}. Use a kernel, or copy the data.")
+            raise error(f"{subject} {lack}. {remedy}")
         return getattr(self.hooks, name)
 
     def call_slow_hook(

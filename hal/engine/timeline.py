@@ -57,6 +57,10 @@ class Timeline(Progress):
         points.append(point)
         return point
 
+    def has_started(self, command: int) -> bool:
+        """Has the backend been told to submit it?"""
+        return command <= self.finished or (bool(self._points) and self._points[-1][0] >= command)
+
     def barrier(self) -> None:
         if self.queued > self._behind_barrier:
             self.hooks.hal_barrier(self.handle)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import pickle
 import threading
 import time
@@ -46,7 +47,10 @@ _ANSWER_SECONDS, _CHECK_SECONDS = 0.05, 0.25
 #: A copy of this size is worth starting while the host prepares the next.
 _EAGER_BYTES = 1 << 20
 #: The hooks that the proxy has only if the real backend does.
-_IF_PRESENT = ("kernel", "launch", "capture", "replay", "layout", "export", "import")
+_IF_PRESENT = (
+    *("kernel", "launch", "capture", "replay", "stamp", "elapsed"),
+    *("layout", "export", "import"),
+)
 
 
 class _Memory(Memory):
@@ -192,6 +196,18 @@ class Proxy(Backend):
                 return True
             if time.monotonic() >= deadline:
                 return False
+
+    @hookimpl
+    def hal_stamp(self, stream: int) -> _Event:
+        stamp = _Event(self._next(), self._courier.dropped)
+        self._courier.queue("_stamp", stream, stamp.number)
+        return stamp
+
+    @hookimpl
+    def hal_elapsed(self, earlier: _Event, later: _Event) -> float:
+        question = self._courier.ask_later("elapsed", earlier.number, later.number)
+        answer: Any = self._courier.answer(question, math.inf)
+        return float(answer[0])
 
     @hookimpl
     @concurrent

@@ -75,6 +75,10 @@ class Service:
         # An event that a finalizer recorded may still be waiting in the proxy's batch.
         return event in self._handles and self._hooks.hal_sync(self._handles[event], timeout)
 
+    def elapsed(self, earlier: int, later: int) -> float:
+        self.check()
+        return self._hooks.hal_elapsed(self._handles[earlier], self._handles[later])
+
     def begin(self, hook: str, number: int, *arguments: Any) -> tuple[Any] | None:
         """Start `_alloc` or `_kernel`, on a thread if the backend allows, and `collect` it."""
         make, called = getattr(self, f"_{hook}"), {f"hal_{hook}"}
@@ -172,6 +176,9 @@ class Service:
 
     def _record(self, stream: int, number: int) -> None:
         self._handles[number] = self._hooks.hal_record(self._handles[stream])
+
+    def _stamp(self, stream: int, number: int) -> None:
+        self._handles[number] = self._hooks.hal_stamp(self._handles[stream])
 
     def _forget(self, number: int) -> None:
         self._handles.pop(number, None)

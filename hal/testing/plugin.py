@@ -54,6 +54,7 @@ CAPABILITIES: dict[str, tuple[str, Callable[[Device], str | None]]] = {
     "borrow": ("takes other libraries' memory", _lacks_hook("hal_borrow")),
     "export": ("passes memory to other processes", _lacks_hook("hal_export")),
     "events": ("passes events to other processes", _lacks_hook("hal_export_event")),
+    "timing": ("times its work by its own clock", _lacks_hook("hal_stamp")),
     "register": ("copies from shared host memory in place", _lacks_hook("hal_register")),
 }
 

@@ -1,5 +1,6 @@
 """The wrapper of a device's hooks: its memory, its streams' commands, and waits for them."""
 
+import contextlib
 import itertools
 import threading
 import weakref
@@ -7,21 +8,25 @@ from collections.abc import Sequence
 from time import monotonic_ns
 from typing import Any, NamedTuple
 
-from hal.errors import KernelError
+from hal.errors import HalError, KernelError
 from hal.kernels.compiling import name_of
 from hal.plugin import Kind, Memory, Program, Region, concurrent, hookimpl
 from hal.plugin.dispatch import Hooks
+from hal.tracing.running import Run, Runs
 from hal.tracing.tracks import Around, Details, Tracks
 
 #: Nothing says that an event has been dropped, so the notes on them start afresh when full.
 _MOST_EVENTS = 1 << 14
+#: A wait that takes so long has really waited, and so ends just after its work does.
+_REAL_WAIT_NS = 200_000
 
 
 class _Stream:
-    """Two tracks: its commands as they are queued, and the time until they are seen finished."""
+    """Its tracks: its commands as they are queued, as they run, and until they are seen to end."""
 
-    def __init__(self, tracks: Tracks, name: str) -> None:
+    def __init__(self, tracks: Tracks, name: str, timer: Hooks | None) -> None:
         self.commands = tracks.new(name)
+        self.runs = None if timer is None else Runs(timer, tracks.new(f"{name}, on the device"))
         self._in_flight = tracks.new(f"{name}, in flight")
         self.queued = self._finished = self._since = 0
         #: Any thread may see an event finish.
@@ -33,9 +38,12 @@ class _Stream:
                 self._since = monotonic_ns()
             self.queued += 1
 
-    def note_finished(self, count: int) -> None:
+    def note_finished(self, count: int, has_just_ended: bool) -> None:
         with self._lock:
             if count > self._finished:
+                if self.runs is not None:
+                    with contextlib.suppress(HalError):  # the wait reports a device that is lost
+                        self.runs.draw(count, has_just_ended)
                 start, details = self._since, {"commands": count - self._finished}
                 self._since, self._finished = monotonic_ns(), count
                 self._in_flight.whole("in flight", start, self._since, details)
@@ -95,20 +103,20 @@ class _Wrapper:
     @hookimpl(wrapper=True)
     def hal_copy(self, stream: Any, regions: Sequence[Region]) -> Around:
         details = {"bytes": int(sum(region[2] for region in regions)), "regions": len(regions)}
-        return (yield from self._on_stream(stream, "copy", details))
+        return (yield from self._on_device(stream, "copy", details))
 
     @hookimpl(wrapper=True)
     def hal_fill(self, stream: Any, nbytes: int) -> Around:
-        return (yield from self._on_stream(stream, "fill", {"bytes": nbytes}))
+        return (yield from self._on_device(stream, "fill", {"bytes": nbytes}))
 
     @hookimpl(wrapper=True)
     def hal_launch(self, stream: Any, kernel: Any, size: tuple[int, int, int]) -> Around:
         name = name_of(self._hooks.owner, kernel)
-        return (yield from self._on_stream(stream, f"launch {name}", {"size": size}))
+        return (yield from self._on_device(stream, f"launch {name}", {"size": size}))
 
     @hookimpl(wrapper=True)
     def hal_replay(self, stream: Any) -> Around:
-        return (yield from self._on_stream(stream, "replay", {}))
+        return (yield from self._on_device(stream, "replay", {}))
 
     @hookimpl(wrapper=True)
     def hal_barrier(self, stream: Any) -> Around:
@@ -143,7 +151,7 @@ class _Wrapper:
     @hookimpl(wrapper=True)
     def hal_sync(self, event: Any, timeout: float) -> Around:
         point, thread = self._points.get(id(event)), self._tracks.thread()
-        key, is_over = (id(event), point), False
+        key, is_over, start = (id(event), point), False, monotonic_ns()
         try:
             if timeout or thread.is_waiting_for(key):
                 is_over = yield from thread.attempt(key, _wait_name(point), is_last=not timeout)
@@ -155,7 +163,8 @@ class _Wrapper:
             raise
         finally:
             if is_over and point is not None:
-                point.stream.note_finished(point.commands)
+                has_waited = timeout > 0 and monotonic_ns() - start > _REAL_WAIT_NS
+                point.stream.note_finished(point.commands, has_waited)
 
     def _on_thread(self, name: str, details: Details) -> Around:
         return self._tracks.thread().around(name, {**details, "device": self._hooks.device_id})
@@ -167,10 +176,30 @@ class _Wrapper:
         (stream := self._stream(handle)).note_queued()
         return (yield from stream.commands.around(name, details))
 
+    def _on_device(self, handle: Any, name: str, details: Details) -> Around:
+        """For a command that takes the device's time."""
+        if self._is_capturing:
+            return (yield)
+        stream, queued = self._stream(handle), monotonic_ns()
+        start = self._stamp(stream, handle)
+        result = yield from self._on_stream(handle, name, details)
+        if start is not None and (stop := self._stamp(stream, handle)) is not None:
+            assert stream.runs is not None
+            stream.runs.pending.append(Run(stream.queued, queued, name, details, start, stop))
+        return result
+
+    def _stamp(self, stream: _Stream, handle: Any) -> Any:
+        with contextlib.suppress(HalError):  # the command itself may not fail for it
+            return None if stream.runs is None else self._hooks.hal_stamp(handle)
+        return None
+
     def _stream(self, handle: Any) -> _Stream:
         if (stream := self._streams.get(id(handle))) is None:
             name = f"{self._hooks.device_id} stream {next(self._stream_numbers)}"
-            stream = self._streams[id(handle)] = _Stream(self._tracks, name)
+            # An isolated device is timed in its own process.
+            is_timed = "hal_stamp" in self._hooks.present and self._hooks.owner.pid is None
+            stream = _Stream(self._tracks, name, self._hooks if is_timed else None)
+            self._streams[id(handle)] = stream
         return stream
 
     def _note_event(self, event: Any, stream: _Stream) -> None:

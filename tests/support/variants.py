@@ -17,7 +17,7 @@ class Variant(NamedTuple):
 
 
 _SIMULATED, _VULKAN = (pytest.mark.simulated,), (pytest.mark.vulkan,)
-_NOT_SIMULATED, _NOT_VULKAN = ("borrow", "events", "export"), ("borrow", "events")
+_NOT_SIMULATED, _NOT_VULKAN = ("borrow", "events", "export", "timing"), ("borrow", "events")
 _ISOLATED, _NOT_ISOLATED = pytest.mark.isolated, ("borrow", "dlpack", "events", "register")
 VARIANTS = {
     "shm": Variant((), ("events",)),

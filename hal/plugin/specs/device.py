@@ -18,12 +18,13 @@ SETS = (
     ("kernel", "launch"),
     ("capture", "replay"),
     ("flush", "invalidate"),
+    ("stamp", "elapsed"),
     ("export", "import"),
     ("export_event", "import_event"),
 )
 #: These come from the backend that has the first set, or from none: the core does without them.
 OPTIONAL = (
-    *("kernel", "launch", "capture", "replay"),
+    *("kernel", "launch", "capture", "replay", "stamp", "elapsed"),
     *("flush", "invalidate", "register", "layout", "borrow", "outside", "check"),
     *("native_memory", "native_stream", "borrow_stream"),
     *("export", "import", "export_event", "import_event"),
@@ -34,9 +35,9 @@ class DeviceSpecs:
     """Each open device has an instance of its backend, whose hooks these are.
 
     The core checks arguments first: ranges are in bounds, sizes are positive, handles are live.
-    It calls the hooks from any thread, but one at a time. The exceptions are `hal_sync` and
-    `hal_check`, and any of `hal_alloc`, `hal_register` and `hal_kernel` that is marked
-    `@concurrent`.
+    It calls the hooks from any thread, but one at a time. The exceptions are `hal_sync`,
+    `hal_check` and `hal_elapsed`, and any of `hal_alloc`, `hal_register` and `hal_kernel` that is
+    marked `@concurrent`.
 
     A failure raises an error from `hal.errors` and leaves nothing behind. Handles are any object
     but None. A timeout is in seconds, and may be 0 or infinite.
@@ -177,6 +178,24 @@ class DeviceSpecs:
         """Return an event, for `hal_sync` alone, after what other libraries have queued so far.
 
         `stream` is theirs, as DLPack numbers it, or -1 for all. It may have been destroyed.
+        """
+
+    # Timing
+
+    @hookspec
+    def hal_stamp(self, stream: Any) -> Any:
+        """Queue a reading of the device's clock, for when the stream's earlier work has finished.
+
+        Returns a stamp, which the core releases by dropping it, perhaps before it has been taken.
+        It need not hold later work back, and the backend may batch it like any command.
+        """
+
+    @hookspec
+    def hal_elapsed(self, earlier: Any, later: Any) -> float:
+        """Return the seconds between two stamps of one stream, which may be one and the same.
+
+        An event after both has completed. It is called as `hal_sync` is, any number of times, and
+        perhaps after the stream has been dropped.
         """
 
     # The driver's own handles, for other libraries

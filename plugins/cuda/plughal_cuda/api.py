@@ -177,6 +177,12 @@ class Gpu:
         flags = runtime.eventDisableTiming | (runtime.eventInterprocess if is_shared else 0)
         return self._call("make an event", runtime.eventCreateWithFlags, flags)
 
+    def new_timed_event(self) -> int:
+        return self._call("make an event", runtime.eventCreateWithFlags, runtime.eventDefault)
+
+    def milliseconds_between(self, earlier: int, later: int) -> float:
+        return self._call("time two events", runtime.eventElapsedTime, earlier, later)
+
     def destroy_event(self, event: int) -> None:
         self._release(runtime.eventDestroy, event)
 

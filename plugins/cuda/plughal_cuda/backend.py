@@ -203,6 +203,14 @@ class CudaBackend(Backend):
         return event.wait(timeout)
 
     @hookimpl
+    def hal_stamp(self, stream: Handle) -> Event:
+        return self._events.stamp(stream.value)
+
+    @hookimpl
+    def hal_elapsed(self, earlier: Event, later: Event) -> float:
+        return self._gpu.milliseconds_between(earlier.handle, later.handle) / 1000
+
+    @hookimpl
     @concurrent
     def hal_kernel(self, program: Program) -> Kernel:
         if not isinstance(program.code, str):

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from plughal_cuda import exchange
@@ -62,14 +63,22 @@ class Events:
         self._all: set[int] = set()
         self._spare: deque[int] = deque()
         self._spare_shared: deque[int] = deque()
+        self._spare_timed: deque[int] = deque()
         self._dropped_imports: deque[int] = deque()
 
     def record(self, stream: int, is_shared: bool = False) -> Event:
         spare = self._spare_shared if is_shared else self._spare
+        return self._record(stream, spare, lambda: self._gpu.new_event(is_shared))
+
+    def stamp(self, stream: int) -> Event:
+        """Only these keep the time, which makes waiting for an event slower."""
+        return self._record(stream, self._spare_timed, self._gpu.new_timed_event)
+
+    def _record(self, stream: int, spare: deque[int], make: Callable[[], int]) -> Event:
         if spare:
             handle = spare.popleft()
         else:
-            self._all.add(handle := self._gpu.new_event(is_shared))
+            self._all.add(handle := make())
         event = Event(self._gpu, handle, spare)
         self._gpu.record(handle, stream)
         return event

@@ -5,6 +5,7 @@ import functools
 import math
 import mmap
 import os
+import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -141,6 +142,16 @@ class DeviceHooks:
             return False
         stream.check(command)
         return True
+
+    @hookimpl
+    def hal_stamp(self, stream: Stream) -> list[int]:
+        stamp: list[int] = []
+        stream.run(lambda: stamp.append(time.monotonic_ns()), is_brief=True)
+        return stamp
+
+    @hookimpl
+    def hal_elapsed(self, earlier: list[int], later: list[int]) -> float:
+        return (later[0] - earlier[0]) / 1e9
 
     @hookimpl
     @concurrent

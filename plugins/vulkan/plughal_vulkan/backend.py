@@ -24,6 +24,7 @@ from plughal_vulkan.settings import is_on
 if TYPE_CHECKING:
     from plughal_vulkan.kernels import Kernel, SetLayout
     from plughal_vulkan.memory import Allocation
+    from plughal_vulkan.stamps import Stamp
     from plughal_vulkan.streams import Recording, Stream
 
 #: Towards filling a batch, an invocation counts as copying this many bytes.
@@ -72,10 +73,12 @@ class VulkanBackend(Backend):
     @hookimpl
     def hal_open(self, info: DeviceInfo) -> Limits:
         from plughal_vulkan.device import Device
+        from plughal_vulkan.stamps import Stamps
 
         adapter = self._adapters[info.index]
         self._staged = is_on("HAL_VULKAN_STAGING") or adapter.is_discrete
         self._device = Device(adapter)
+        self._stamps = Stamps(self._device)
         self._layouts: dict[tuple[int, ...], SetLayout] = {}
         x, y, z = adapter.limits.maxComputeWorkGroupCount
         return Limits(
@@ -183,6 +186,14 @@ class VulkanBackend(Backend):
     @hookimpl
     def hal_sync(self, event: tuple[Stream, int], timeout: float) -> bool:
         return event[0].reached(event[1], timeout)
+
+    @hookimpl
+    def hal_stamp(self, stream: Stream) -> Stamp:
+        return self._stamps.write(stream)
+
+    @hookimpl
+    def hal_elapsed(self, earlier: Stamp, later: Stamp) -> float:
+        return self._stamps.elapsed(earlier, later)
 
     @hookimpl
     @concurrent

@@ -64,6 +64,9 @@ class Adapter:
             )
             if family.queueFlags & vk.VK_QUEUE_COMPUTE_BIT
         ]
+        self.timestamp_bits = (
+            families[self.families[0][0]].timestampValidBits if self.families else 0
+        )
 
 
 def adapters() -> list[Adapter]:

@@ -25,7 +25,7 @@ class Stream:
         self._device = device
         self.queue = next(device.queues)
         self.semaphore, value = device.take_semaphore()
-        self._submitted = self._finished = value
+        self._submitted = self._finished = self._stamped = value
         self._batch: Batch | None = None
         self._weight = 0
         #: The other streams that the next submission waits for, each with a value.
@@ -62,8 +62,15 @@ class Stream:
         if self._weight >= _FULL:
             self.submit()
 
+    def note_stamp(self) -> int:
+        """The open batch has one. Return the value that the semaphore has once that has run."""
+        self._stamped = self._submitted + 1
+        return self._stamped
+
     def follow(self, other: "Stream", value: int) -> None:
         """The batch so far waits as well. That is safe, since `value` has been submitted."""
+        if self._stamped > self._submitted:  # but a stamp would then be late
+            self.submit()
         self._awaited[other] = max(value, self._awaited.get(other, 0))
 
     def submit(self, recording: Batch | None = None) -> int:

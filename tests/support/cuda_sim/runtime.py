@@ -2,6 +2,7 @@
 """The stand-in for `cupy.cuda.runtime`."""
 
 import threading
+import time
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -11,6 +12,7 @@ from support.cuda_sim.ipc import SharedEvent, SharedFile
 from support.cuda_sim.machine import (
     CAPTURE_INVALIDATED,
     INVALID_DEVICE,
+    INVALID_HANDLE,
     INVALID_VALUE,
     NOT_READY,
     OUT_OF_MEMORY,
@@ -36,6 +38,8 @@ class Event:
     queries: int = 0
     shared: SharedEvent | None = None
     is_imported: bool = False
+    #: If it keeps the time: that of its last record, in a list, once the stream has got there.
+    time: list | None = None
 
     def state(self):
         if not self.is_imported:
@@ -61,7 +65,7 @@ class CUDARuntimeError(StatusError):
 class Runtime(StandIn):
     CUDARuntimeError = _error = CUDARuntimeError
     is_hip = False
-    eventDisableTiming, eventInterprocess = 2, 4
+    eventDefault, eventDisableTiming, eventInterprocess = 0, 2, 4
     hostAllocPortable, hostAllocMapped = 1, 2
     memcpyDefault = 4
     memoryTypeUnregistered, memoryTypeHost, memoryTypeDevice, memoryTypeManaged = range(4)
@@ -262,6 +266,7 @@ class Runtime(StandIn):
         if flags & self.eventInterprocess and not flags & self.eventDisableTiming:
             raise StatusError(INVALID_VALUE)
         event = Event(self._machine.thread.gpu)
+        event.time = None if flags & self.eventDisableTiming else []
         if flags & self.eventInterprocess:
             event.shared = SharedEvent(SharedFile.holding(np.zeros(24, np.uint8)))
         return self._machine.add(event)
@@ -278,7 +283,19 @@ class Runtime(StandIn):
         if found.shared is not None:
             machine.submit(queue, work := Work())
             found.shared.record(machine, queue, work)
+        if found.time is not None:
+            found.time = noted = []
+            machine.submit(queue, Work(lambda: noted.append(time.monotonic())))
         found.after, found.queries = (queue, queue.queued), 0
+
+    @flat
+    def eventElapsedTime(self, start, end):
+        first, last = (self._machine.get(each, Event) for each in (start, end))
+        if any(each.time is None or each.after is None for each in (first, last)):
+            raise StatusError(INVALID_HANDLE)
+        if not (first.time and last.time):
+            raise StatusError(NOT_READY)
+        return float(np.float32((last.time[0] - first.time[0]) * 1000))
 
     @flat
     def streamWaitEvent(self, stream, event, flags=0):
