@@ -48,6 +48,12 @@ def pytest_collection_modifyitems(config, items):
     items[:] = itertools.filterfalse(is_left_out, items)
 
 
+def pytest_collection_finish():
+    """Many tests collect garbage, and would each time go over all that pytest has loaded."""
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield

@@ -123,7 +123,7 @@ def test_a_reader_harms_no_bundle_and_keeps_none(shm_folder):
 def visit():
     with hal.connect("service") as client, hal.open("shm") as device:
         programs.use_client(client)
-        programs.use_streams(client)
+        assert list(client.call("evaluate", "(n for n in range(2))")) == [0, 1]
         programs.use_references(client, device)
 
 

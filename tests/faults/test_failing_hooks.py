@@ -21,7 +21,7 @@ from support.variants import VARIANTS, prepare
 DEVICE_HOOKS = "open alloc stream kernel capture copy fill launch replay record wait barrier"
 HOST_HOOKS = (
     "create extend map write commit attach refer follow unlink list collect "
-    "alloc export import lease listen locate accept connect send recv"
+    "alloc export import lease listen locate accept connect send recv post_board open_board"
 )
 
 
