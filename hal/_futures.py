@@ -19,6 +19,7 @@ from concurrent.futures import Future
 from queue import SimpleQueue
 from typing import Any
 
+from hal._importing import import_late
 from hal._sleepers import Sleeper
 from hal._threads import Latch, start_thread
 from hal.errors import ClosedError
@@ -100,8 +101,7 @@ class Pending(Future[Any]):
             return len(before) - len(guard.callbacks)
 
     def __await__(self) -> Generator[Any, None, Any]:
-        import asyncio
-
+        asyncio = sys.modules.get("asyncio") or import_late("asyncio")
         if self._state == _PENDING:
             self._check_at_home()
             latch, sleeper = self.__dict__.setdefault("_latch", Latch()), Sleeper()
@@ -115,6 +115,8 @@ class Pending(Future[Any]):
                 raise
             finally:
                 latch.forget(sleeper)
+        if self._state == _FINISHED and self._exception is None:
+            return self._result
         if self._state in _CANCELLED:
             raise asyncio.CancelledError
         return self.result()

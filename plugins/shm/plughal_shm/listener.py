@@ -76,7 +76,8 @@ class Listener(Endpoint):
             found = found or self._sleep(timeout)
         self._recent += map(id, found)
         if len(self._recent) >= _RECENT_MESSAGES:
-            self._note_crowd(len(set(self._recent)) > _CORES)
+            has_crowded_client = any(channel.lane.is_crowded for channel in self._channels)
+            self._note_crowd(has_crowded_client or len(set(self._recent)) > _CORES)
         return found
 
     def close(self) -> None:
