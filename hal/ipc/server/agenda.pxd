@@ -16,6 +16,7 @@ cdef class Agenda:
     cdef dict _open, _waiting
     cdef double _due
     cdef bint _was_slow, _has_filled
+    cdef public long long ungathered
 
     @cython.locals(batch=Batch, is_full=bint)
     cpdef gather(self, Job job, method, values, Py_ssize_t row)

@@ -43,6 +43,8 @@ class Agenda:
         self._lock: Any = Lock()
         self._loop: Loop | None = None
         self._was_slow = self._has_filled = False
+        #: How many requests have been read, but for those that joined a batch.
+        self.ungathered = 0
 
     def start(self) -> None:
         for _ in range(self.threads if self.threads > 1 else 0):
@@ -77,6 +79,7 @@ class Agenda:
                 self._open[method.function] = batch = Batch(method, row)
                 self._waiting[batch], self._due = None, min(self._due, batch.due)
             is_full = batch.add(job, values)
+            self.ungathered -= 1
             if is_full:
                 del self._open[method.function]
         if is_full and batch in self._waiting:
@@ -115,10 +118,11 @@ class Agenda:
             self._was_slow = monotonic() - start > _READING_SECONDS
 
     def _take_more(self, take: Callable[[float], bool]) -> None:
-        """Until a batch is full."""
-        end = monotonic() + _READING_SECONDS
-        while not self._has_filled and monotonic() < end and take(0):
-            pass
+        """Until a batch is full. Time runs out only if other requests come in between."""
+        end, before = monotonic() + _READING_SECONDS, self.ungathered
+        while not self._has_filled and (self.ungathered == before or monotonic() < end):
+            if not take(0):
+                break
 
     def _release_due(self) -> None:
         now = monotonic()

@@ -74,6 +74,7 @@ class Session:
         if self._resolver.give_back is not None:
             request.give_back, self._resolver.give_back = self._resolver.give_back, None
         replier = self.replier
+        self._agenda.ungathered += 1
         # A nudge may answer a stream that another thread has yet to finish opening.
         if self.outlet.streams or request.kind == NUDGE:
             self.outlet.look(self._is_inline)
