@@ -8,7 +8,7 @@ import numpy as np
 
 from hal.kernels.reflection import reflect
 from hal.kernels.tools import compile_glsl
-from hal.plugin import Program
+from hal.plugin import Program, Source
 from plughal_vulkan.api import NULL, ffi, lib, struct, vk
 from plughal_vulkan.batch import OFTEN, ONCE, Batch
 from plughal_vulkan.device import Device
@@ -121,7 +121,7 @@ class Raw:
 
         One launch is recorded each time. Several are recorded once.
         """
-        code = compile_glsl(glsl)
+        code = compile_glsl(Source(text=glsl, name="raw.comp"))
         program = Program(form="spirv", code=code, interface=reflect(code, None))
         kernel = Kernel(self.device, program, {})
         memory = allocate(self.device, nbytes, "device", False, self._staged)

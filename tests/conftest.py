@@ -65,6 +65,17 @@ def pytest_runtest_makereport(item):
     return report
 
 
+@pytest.fixture(autouse=True, scope="session")
+def kernel_cache(tmp_path_factory):
+    """Keep compiled kernels for the whole run, and out of the user's own cache."""
+    folder = tmp_path_factory.getbasetemp()
+    shared = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HAL_CACHE_DIR", str(shared / "kernels"))
+        patch.delenv("HAL_CUDA_CACHE", raising=False)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def shm_folder(monkeypatch):
     """The folder of this test's bundles, which no other test or program sees."""
@@ -135,13 +146,7 @@ def lazy(install_backend):
 
 
 @pytest.fixture
-def kernel_cache(tmp_path_factory, monkeypatch):
-    """Keep compiled CUDA kernels for the whole run, and out of the user's own cache."""
-    monkeypatch.setenv("HAL_CUDA_CACHE", str(tmp_path_factory.getbasetemp() / "kernels"))
-
-
-@pytest.fixture
-def machine(request, monkeypatch, kernel_cache):
+def machine(request, monkeypatch):
     """Simulated GPUs under the cuda backend, here and in child processes. Nothing may leak."""
     pytest.importorskip("cupy")
     pytest.importorskip("plughal_cuda")

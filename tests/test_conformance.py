@@ -66,6 +66,7 @@ from support.lazy_backend import PlainBackend
 from hal.plugin import hookimpl
 class Plugin(PlainBackend):
     name, kernel_forms = "outside", ()
+    hal_kernel = hal_launch = None
 """
 
 

@@ -24,7 +24,7 @@ MODULES = ("runtime", "driver", "nvrtc")
 
 
 @pytest.fixture
-def cuda(kernel_cache):
+def cuda():
     return pytest.importorskip("cupy.cuda")
 
 

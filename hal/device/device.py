@@ -4,25 +4,28 @@ import functools
 import math
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Self
+
+import numpy as np
 
 from hal._checks import check_timeout
 from hal._facade import Facade, inner_of
 from hal.device.kernel import Kernel
 from hal.device.pool import Pool
-from hal.device.stream import Stream
+from hal.device.stream import Stream, synchronize_all
 from hal.device.tensor import Tensor
 from hal.device.transfers import TransferManager
 from hal.engine.checks import as_kind, as_shape, check_holdable, device_dtype
 from hal.engine.filling import fill
 from hal.engine.memory import Engine
 from hal.engine.queue import Queue, queue_for
+from hal.engine.spec import TensorSpec
 from hal.engine.storage import new_view
 from hal.interop.consumer import consume
 from hal.kernels.compiling import Compiled
-from hal.plugin import DeviceInfo, Kind
+from hal.plugin import DeviceInfo, Kind, Limits
 from hal.plugin.dispatch import Hooks
 from hal.transfer.background import Background
 from hal.tree.arrays import Shape
@@ -52,6 +55,19 @@ class Device(Facade[Engine]):
     def pid(self) -> int:
         """The id of the process that has the driver."""
         return self._inner.hooks.owner.pid or os.getpid()
+
+    @property
+    def limits(self) -> Limits:
+        """What it allows a kernel and a launch."""
+        return self._inner.limits
+
+    @property
+    def features(self) -> frozenset[str]:
+        """The names of what its kernels and launches may use, such as "float16" or "timing"."""
+        engine = self._inner
+        return engine.limits.features | (
+            {"timing"} if "hal_stamp" in engine.hooks.present else set()
+        )
 
     @property
     def pool(self) -> Pool:
@@ -123,6 +139,34 @@ class Device(Facade[Engine]):
             fill(queue, span, b"\0")
         return tensor
 
+    def full(
+        self,
+        shape: int | Shape,
+        value: Any,
+        dtype: Any = None,
+        kind: Kind = "device",
+        *,
+        stream: Stream | None = None,
+    ) -> Tensor:
+        """Like `empty`, with every item `value`. The dtype is by default NumPy's for that value."""
+        tensor = self.empty(shape, np.asarray(value).dtype if dtype is None else dtype, kind)
+        tensor.fill(value, stream=stream)
+        return tensor
+
+    def empty_like(self, like: Any, dtype: Any = None, kind: Kind | None = None) -> Tensor:
+        """Like `empty`, with the shape, order, dtype and kind of a tensor or an array."""
+        own = TensorSpec.of(like)
+        dtype = own.dtype if dtype is None else dtype
+        made: Tensor = self.allocate(TensorSpec(own.shape, dtype, kind or own.kind, own.order))
+        return made
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Wait for all work now queued on any stream, and raise the failure of any that has one.
+
+        Raises TimeoutError after `timeout` seconds.
+        """
+        synchronize_all(self._inner, check_timeout("timeout", timeout))
+
     def stream(self, *, native: Any = None) -> Stream:
         """Return a new stream. A command that is given none goes on the device's own.
 
@@ -136,17 +180,25 @@ class Device(Facade[Engine]):
         *,
         python: Callable[..., object] | None = None,
         spirv: Any = None,
-        glsl: str | None = None,
-        entry: str | None = None,
+        glsl: str | os.PathLike[str] | None = None,
+        slang: str | os.PathLike[str] | None = None,
+        entry: str | Mapping[str, str] | None = None,
+        constants: Mapping[Any, Any] | Sequence[Any] | None = None,
+        defines: Mapping[str, Any] | None = None,
+        include: Any = None,
+        order: Any = None,
         **other_forms: Any,
     ) -> Kernel:
         """Return a kernel, made from whichever of its forms the backend can run.
 
         `python` is called once a launch, as `python(*reads, *writes, *scalars)`, with arrays that
-        share the tensors' memory. `entry` picks one of a module's several entry points.
+        share the tensors' memory. Source is text or a `Path`, with the folders in `include` and
+        the macros in `defines`. `entry` picks an entry point, or one for each form. `constants`
+        go by name or id. `order` is the order in memory that the kernel expects of its tensors:
+        "C", "F", or a dict of orders by buffer.
         """
-        forms = {"python": python, "spirv": spirv, "glsl": glsl, **other_forms}
-        return Kernel(Compiled(self._inner, forms, entry))
+        forms = {"python": python, "spirv": spirv, "glsl": glsl, "slang": slang, **other_forms}
+        return Kernel(Compiled(self._inner, order, forms, entry, constants, defines, include))
 
     def close(self, timeout: float | None = None) -> None:
         """Finish the queued work, and free everything.

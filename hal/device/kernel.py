@@ -1,7 +1,13 @@
 """The kernel."""
 
+from typing import TYPE_CHECKING
+
 from hal._facade import Facade
 from hal.kernels.compiling import Compiled
+
+if TYPE_CHECKING:
+    from hal.kernels.signature import Parameter
+    from hal.plugin import Constant
 
 
 class Kernel(Facade[Compiled | None]):
@@ -11,11 +17,29 @@ class Kernel(Facade[Compiled | None]):
         self._inner = compiled
         self._form, self._name = compiled.form, compiled.name
         self._device_id = compiled.engine.info.id
+        self._workgroup, self._signature = compiled.workgroup, compiled.signature
+        self._constants = compiled.interface.constants if compiled.interface else ()
 
     @property
     def form(self) -> str:
         """The form that the backend took. GLSL has become "spirv"."""
         return self._form
+
+    @property
+    def workgroup(self) -> tuple[int, int, int] | None:
+        """The invocations in a workgroup along each axis, or None if that is not fixed."""
+        return self._workgroup
+
+    @property
+    def parameters(self) -> "tuple[Parameter, ...]":
+        """What a launch gives it, in order. Each has a `name`, `given_as`, `dtype` and `shape`."""
+        parameters: tuple[Parameter, ...] = self._signature.parameters()
+        return parameters
+
+    @property
+    def constants(self) -> "tuple[Constant, ...]":
+        """Those that it declares, each with its `name`, `id`, `dtype` and `value`."""
+        return tuple(self._constants)
 
     def free(self) -> None:
         """Give it up. Launches that are already queued or captured are not affected."""

@@ -12,7 +12,7 @@ from hal.device.tensor import Tensor
 from hal.engine.backlog import position
 from hal.engine.events import Marker, call_back, follow
 from hal.engine.memory import Engine
-from hal.engine.queue import Queue, queue_for
+from hal.engine.queue import Queue, deadline_after, queue_for
 from hal.engine.recording import Recording
 from hal.kernels.launching import launch, spans_of
 
@@ -98,17 +98,21 @@ class Stream(Facade[Queue]):
     def launch(
         self,
         kernel: Kernel,
-        size: int | Sequence[int],
+        size: int | Sequence[int] | None = None,
         *,
-        reads: Tensor | Sequence[Tensor] = (),
-        writes: Tensor | Sequence[Tensor] = (),
-        scalars: Sequence[Any] = (),
+        reads: Tensor | Sequence[Tensor] | dict[Any, Tensor] = (),
+        writes: Tensor | Sequence[Tensor] | dict[Any, Tensor] = (),
+        scalars: Sequence[Any] | dict[str, Any] = (),
+        groups: int | Sequence[int] | Tensor | None = None,
+        shared_bytes: int = 0,
     ) -> None:
         """Queue `size` invocations of a kernel, along up to three axes, in whole workgroups.
 
-        The kernel may only read `reads`. It may read and write `writes`.
+        `groups` counts workgroups instead, and may be a tensor that holds the counts. The kernel
+        may only read `reads`, and may read and write `writes`. Those and `scalars` go in order or
+        by name. `shared_bytes` is each workgroup's dynamic shared memory, where a device has that.
         """
-        launch(self._inner, kernel, size, reads, writes, scalars)
+        launch(self._inner, kernel, size, reads, writes, scalars, groups, shared_bytes)
 
     def launch_native(
         self,
@@ -233,6 +237,25 @@ class Capture(Facade[Recording]):
         plan = self._inner.plan
         state = self._inner.state if plan is None else f"{len(plan[0])} commands"
         return f"<hal.Capture on {self._inner.queue.engine.info.id}, {state}>"
+
+
+def synchronize_all(engine: Engine, seconds: float) -> None:
+    deadline = deadline_after(seconds)
+    queue_for(engine, None).check_not_captured()
+    if position.timeline in engine.timelines:
+        raise RuntimeError("A callback cannot synchronize its device, which is waiting for it.")
+    engine.confirm()
+    with engine.lock:
+        engine.reap()  # a failed stream that has been dropped is no news
+    if not engine.backlog.drain(seconds):
+        raise _timed_out(engine, seconds)
+    with engine.lock:
+        last = {each: Queue(engine, each).last_command() for each in engine.timelines}
+    for timeline, command in last.items():
+        if not engine.wait(timeline, command, deadline):
+            raise _timed_out(engine, seconds)
+    for timeline, command in last.items():
+        timeline.check(command)
 
 
 def _check_plain_function(method: str, function: object) -> None:

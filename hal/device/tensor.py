@@ -1,20 +1,22 @@
 """The tensor: an array on a device."""
 
 import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hal._facade import inner_of
 from hal.engine.checks import as_item, as_shape, check_holdable, device_dtype
-from hal.engine.filling import fill
+from hal.engine.items import copy_items, fill_items
 from hal.engine.queue import queue_for
 from hal.engine.spec import TensorSpec
 from hal.engine.storage import View
+from hal.engine.strided import select, strides_of, transposed
 from hal.errors import ClosedError
 from hal.interop import producer
 from hal.plugin import Kind
-from hal.transfer.copying import copy
+from hal.transfer.copying import copy, need_host
 from hal.transfer.getting import read
 from hal.transfer.putting import duplicate, put_into, write
 from hal.tree.arrays import Array, DeviceArray, Shape
@@ -47,6 +49,20 @@ class Tensor(DeviceArray[View]):
         return self._inner.dtype
 
     @property
+    def ndim(self) -> int:
+        return len(self._inner.shape)
+
+    @property
+    def size(self) -> int:
+        """The number of its items."""
+        return math.prod(self._inner.shape)
+
+    @property
+    def strides(self) -> Shape:
+        """The bytes from one item to the next along each axis, as in NumPy."""
+        return strides_of(self._inner)
+
+    @property
     def nbytes(self) -> int:
         return self._inner.nbytes
 
@@ -65,7 +81,7 @@ class Tensor(DeviceArray[View]):
     @property
     def padded(self) -> "Tensor":
         """The same items, with each bounded size fixed at its bound."""
-        return self if self._inner.is_plain() else Tensor(self._device, self._inner.padded())
+        return self if self._inner.sizes is None else Tensor(self._device, self._inner.padded())
 
     @property
     def sizes(self) -> "Tensor | None":
@@ -82,7 +98,7 @@ class Tensor(DeviceArray[View]):
 
     @property
     def native(self) -> Any:
-        """The driver's own name for its memory, or None if it has no bytes.
+        """The driver's own name for its first item, or None if it has no bytes.
 
         That holds until it is freed. Use it inside `Stream.launch_native`, which orders the work.
         """
@@ -94,7 +110,7 @@ class Tensor(DeviceArray[View]):
             if (span := self._inner.span()) is None:
                 return None
             span.block.pins += 1
-            return hook(span.block.memory, span.offset)
+            return hook(span.block.memory, span.block.offset + self._inner.offset)
 
     def write(self, array: Any, *, stream: "Stream | None" = None) -> None:
         """Copy in an array of the same shape, which may be changed as soon as this returns."""
@@ -115,17 +131,61 @@ class Tensor(DeviceArray[View]):
             raise TypeError(f"copy_from takes a Tensor, not {type(tensor).__name__}. Use write().")
         source, target = inner_of(tensor), self._inner
         queue = queue_for(target.storage.engine, stream)
-        if source.arrangement == target.arrangement:
-            copy(queue, source, target)
-        else:
+        if need_host(source, target):
             put_into(queue, tensor, self)
+        else:
+            copy(queue, source, target)
+
+    def copy(
+        self, order: str | Sequence[int] | None = None, *, stream: "Stream | None" = None
+    ) -> "Tensor":
+        """Return a new tensor of the same kind and items, in `order` or else in that of `spec`."""
+        made = self._like(self.dtype, order, stream)
+        made.copy_from(self, stream=stream)
+        return made
+
+    def astype(
+        self,
+        dtype: Any,
+        order: str | Sequence[int] | None = None,
+        *,
+        stream: "Stream | None" = None,
+    ) -> "Tensor":
+        """Like `copy`, with each item converted as NumPy would. Complex ones must stay complex."""
+        view, dtype = self._inner, device_dtype(dtype)
+        if view.dtype.kind == "c" and dtype.kind not in "cb":
+            raise TypeError(
+                f"Converting {view.dtype} to {dtype} would lose the imaginary parts. "
+                f"For the real ones, use .view('f{view.dtype.itemsize // 2}')[..., ::2]."
+            )
+        made, queue = self._like(dtype, order, stream), queue_for(view.storage.engine, stream)
+        target = inner_of(made)
+        copy_items(queue, view.padded(), target.padded())
+        if view.sizes is not None and target.sizes is not None:
+            copy(queue, view.sizes, target.sizes)
+        return made
+
+    def item(self, *, stream: "Stream | None" = None) -> Any:
+        """Wait for its one item, and return that as a Python number."""
+        if self.size != 1:
+            raise ValueError(f"item() is for a tensor of one item, not {self!r}. Use .numpy().")
+        return self.numpy(stream=stream).item()
 
     def fill(self, value: Any, *, stream: "Stream | None" = None) -> None:
         """Set every item to `value`."""
         view = self._inner
         item, queue = as_item(value, view.dtype), queue_for(view.storage.engine, stream)
-        if span := view.items().span():
-            fill(queue, span, item)
+        fill_items(queue, view, item)
+
+    @property
+    def T(self) -> "Tensor":  # noqa: N802
+        """The same memory, with its axes in reverse."""
+        return self.transpose()
+
+    def transpose(self, *axes: Any) -> "Tensor":
+        """Return the same memory with its axes in this order, or else in reverse, as NumPy does."""
+        given = axes[0] if len(axes) == 1 and not isinstance(axes[0], int) else axes or None
+        return Tensor(self._device, transposed(self._inner, given))
 
     def reshape(self, shape: int | Shape) -> "Tensor":
         """Return the same memory in another shape. One size may be -1."""
@@ -154,6 +214,13 @@ class Tensor(DeviceArray[View]):
         """Give up the memory, for its slices too. Work that is already queued is not affected."""
         self._inner.storage.free()
 
+    def _like(self, dtype: np.dtype[Any], order: Any, stream: "Stream | None") -> "Tensor":
+        self._inner.check_live()
+        own = self.spec
+        spec = TensorSpec(own.shape, dtype, own.kind, own.order if order is None else order)
+        made: Tensor = self._device.allocate(spec, stream=stream)
+        return made
+
     def __bool__(self) -> bool:
         raise TypeError("A tensor's values are on its device. Test its .numpy(), or use `is None`.")
 
@@ -163,11 +230,11 @@ class Tensor(DeviceArray[View]):
     def __len__(self) -> int:
         return self._inner.length()
 
-    def __getitem__(self, index: int | slice) -> "Tensor":
-        """`t[i]` and `t[a:b]` share memory with `t`."""
-        return Tensor(self._device, self._inner.index(index))
+    def __getitem__(self, index: Any) -> "Tensor":
+        """Ints, slices, None and `...` pick a view, as in NumPy. It shares memory with this one."""
+        return Tensor(self._device, select(self._inner, index))
 
-    def __setitem__(self, index: int | slice, value: Any) -> None:
+    def __setitem__(self, index: Any, value: Any) -> None:
         if np.isscalar(value) or isinstance(value, np.generic):
             self[index].fill(value)
         else:
@@ -179,7 +246,9 @@ class Tensor(DeviceArray[View]):
         return np.asarray(self.numpy(), dtype)
 
     def __reduce__(self) -> Any:
-        raise TypeError("A tensor cannot be pickled or copied this way. Use its .numpy().")
+        raise TypeError(
+            "A tensor cannot be pickled or copied this way. Use its .numpy() or .copy()."
+        )
 
     def __repr__(self) -> str:
         return repr(self._inner)

@@ -225,5 +225,7 @@ def _part_of(
             f"{nbytes:,} bytes at offset {start:,} go past the end of {name}, which has {whole:,}."
         )
     view = inner_of(tensor)
+    if view.is_strided:
+        view.check_plain("taken as bytes")
     view.check_live()
     return View(view.storage, view.offset + start, np.dtype(np.uint8), (nbytes,))

@@ -46,7 +46,7 @@ class ArrangedView(View):
     def __init__(self, storage: Storage, offset: int, spec: TensorSpec) -> None:
         super().__init__(storage, offset, spec.dtype, spec.bounds)
         assert spec.order is not None
-        self._spec, self._order, axes = spec, spec.order, range(len(spec.order))
+        self._spec, self.order, axes = spec, spec.order, range(len(spec.order))
         sizes_at, self.nbytes = extent(spec, storage.engine.limits.alignment)
         self.arrangement = spec.shape, spec.order, sizes_at
         self._items = View(storage, offset, spec.dtype, self._in_order(self.shape))
@@ -62,18 +62,11 @@ class ArrangedView(View):
         return self._items
 
     def padded(self) -> View:
-        return self._like(self.offset, self.shape, self._order)
+        spec = TensorSpec(self.shape, self.dtype, self.storage.kind, self.order)
+        return view_for(self.storage, self.offset, spec)
 
-    def index(self, index: int | slice) -> View:
-        if self.sizes is not None or self._order[0]:
-            self.check_plain("indexed")
-        part, order, rest = self._items.index(index), self._order, self.shape[1:]
-        if isinstance(index, slice):
-            return self._like(part.offset, (part.shape[0], *rest), order)
-        return self._like(part.offset, rest, tuple(axis - 1 for axis in order[1:]))
-
-    def over(self, storage: Storage) -> View:
-        return ArrangedView(storage, self.offset, self._spec)
+    def at(self, storage: Storage, offset: int) -> View:
+        return ArrangedView(storage, offset, self._spec)
 
     def fits(self, shape: Shape) -> bool:
         return len(shape) == len(self.shape) and all(
@@ -91,7 +84,7 @@ class ArrangedView(View):
         return shape
 
     def writes(self, array: Array) -> list[tuple[View, Array]]:
-        items = array.transpose(self._order)
+        items = array.transpose(self.order)
         if self.sizes is None:
             return [(self._items, items)]
         if items.shape[1:] != self._items.shape[1:]:
@@ -103,25 +96,21 @@ class ArrangedView(View):
 
     def reads(self, out: Array) -> tuple[View, Array, Array | None]:
         """What to read and into what, and the array that is then cut from that, if any."""
-        items = out.transpose(self._order)
+        items = out.transpose(self.order)
         rows = self._items.index(slice(len(items)))
         if items.shape == rows.shape:
             return rows, items, None
         return rows, np.empty(rows.shape, self.dtype), items
 
     def new_array(self, shape: Shape) -> Array:
-        return np.empty(self._in_order(shape), self.dtype).transpose(np.argsort(self._order))
+        return np.empty(self._in_order(shape), self.dtype).transpose(np.argsort(self.order))
 
     def place(self) -> Hashable:
         return self.storage, self.offset, self._spec
 
     def __repr__(self) -> str:
         described = super().__repr__().replace(str(self.shape), str(self._spec.shape), 1)
-        return f"{described[:-1]}, order {self._order}>"
-
-    def _like(self, offset: int, shape: Shape, order: tuple[int, ...]) -> View:
-        spec = TensorSpec(shape, self.dtype, self.storage.kind, order)
-        return view_for(self.storage, offset, spec)
+        return f"{described[:-1]}, order {self.order}>"
 
     def _in_order(self, sizes: Shape) -> Shape:
-        return tuple(sizes[axis] for axis in self._order)
+        return tuple(sizes[axis] for axis in self.order)

@@ -132,10 +132,10 @@ class Backlog:
         """Wait for a stream's entries before `number`."""
         return self.wait(lambda: self.ahead(key, number), timeout)
 
-    def drain(self, timeout: float) -> None:
-        """Wait for the entries that there are now."""
+    def drain(self, timeout: float) -> bool:
+        """Wait for the entries that there are now, and say whether that was in time."""
         number = next_number()
-        self.wait(lambda: self._first_ahead(number), timeout)
+        return self.wait(lambda: self._first_ahead(number), timeout)
 
     def catch_up(self, key: Hashable) -> None:
         """Wait for a stream's entries, unless a callback may be what holds them up."""

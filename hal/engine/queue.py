@@ -19,6 +19,7 @@ from hal.errors import DeviceLostError
 #: bytes, and some for each command.
 _ROUND_BYTES = 4 << 20
 COMMAND_BYTES = 1 << 10
+_LAUNCHES = frozenset(("hal_launch", "hal_dispatch"))
 
 
 class Command(NamedTuple):
@@ -259,7 +260,7 @@ def order(timeline: Timeline, reads: list[Span], writes: list[Span]) -> None:
 
 def inputs_of(hook: str | None, reads: list[Span], writes: list[Span]) -> list[Span]:
     """The bytes whose past matters to a command. A kernel may read what it writes."""
-    return reads + writes if hook == "hal_launch" else reads
+    return reads + writes if hook in _LAUNCHES else reads
 
 
 def copy_arguments(source: Span, target: Span) -> tuple[Any, ...]:

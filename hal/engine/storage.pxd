@@ -20,6 +20,7 @@ cdef class View:
     cdef readonly Storage storage
     cdef readonly object dtype, shape
     cdef public object offset, nbytes, arrangement, strides, sizes
+    cdef public bint is_strided
 
     cpdef Span span(self)
     cpdef Span span_on(self, engine)

@@ -1,7 +1,6 @@
 """What is behind a tensor: a storage, which its slices share, and a view of that as an array."""
 
 import math
-import operator
 from collections.abc import Hashable
 from typing import Any
 
@@ -61,6 +60,8 @@ class View:
         #: Equal for two views of one shape whose bytes mean the same. None stands for C order.
         self.arrangement: Hashable = None
         self.strides: Shape | None = None
+        #: Was it made by indexing or transposing, so that its span may not be just its items?
+        self.is_strided = False
         #: If it has a bounded size, the int32 after its items: the real size of each axis.
         self.sizes: View | None = None
 
@@ -88,21 +89,16 @@ class View:
         return self
 
     def index(self, index: int | slice) -> "View":
-        """An item or a slice of its first axis."""
+        """An item, or a slice with no step, of the first axis of a view in C order."""
         self.check_live()
         length, rest = self.length(), self.shape[1:]
         if isinstance(index, slice):
-            start, stop, step = index.indices(length)
-            if step != 1:
-                raise ValueError(f"A tensor's slice must have a step of 1, not {step}.")
+            start, stop, _ = index.indices(length)
             shape = (max(stop - start, 0), *rest)
-        elif isinstance(index, (int, np.integer)) and not isinstance(index, bool):
-            start, shape = operator.index(index), rest
-            if not -length <= start < length:
-                raise IndexError(f"Index {start} is out of range for a length of {length}.")
-            start %= length
+        elif -length <= index < length:
+            start, shape = index % length, rest
         else:
-            raise TypeError(f"A tensor takes one int or one slice as its index, not {index!r}.")
+            raise IndexError(f"Index {index} is out of range for a length of {length}.")
         offset = self.offset + start * self.dtype.itemsize * math.prod(rest)
         return View(self.storage, offset, self.dtype, shape)
 
@@ -111,8 +107,9 @@ class View:
             raise TypeError("A 0-d tensor has no length, and cannot be indexed.")
         return self.shape[0]
 
-    def over(self, storage: Storage) -> "View":
-        return View(storage, self.offset, self.dtype, self.shape)
+    def at(self, storage: Storage, offset: int) -> "View":
+        """The same arrangement, in another place."""
+        return View(storage, offset, self.dtype, self.shape)
 
     def kept(self, kind: Kind | None = None) -> "View":
         """The same memory, out of the reach of its storage's `free`."""
@@ -120,7 +117,7 @@ class View:
         block = None if span is None else span.block
         storage = Storage(self.storage.engine, kind or self.storage.kind, block)
         storage.pin = span
-        return self.over(storage)
+        return self.at(storage, self.offset)
 
     def fits(self, shape: Shape) -> bool:
         """May an array of this shape be written to it?"""
@@ -155,7 +152,7 @@ class View:
 
     def check_plain(self, verb: str) -> None:
         if self.arrangement is not None:
-            remedy = "Copy it to one in C order." if self.sizes is None else "Use its .padded."
+            remedy = "Use its .copy(), in C order." if self.sizes is None else "Use its .padded."
             raise ValueError(f"{self!r} cannot be {verb} where it lies. {remedy}")
         self.check_live()
 

@@ -18,7 +18,7 @@ from hal.engine.spec import TensorSpec
 from hal.engine.storage import Storage, View
 from hal.interop import dlpack
 from hal.interop.dlpack import ANY_STREAM, CPU, DEFAULT_STREAM, Described
-from hal.tree.arrays import is_jax, is_torch
+from hal.tree.arrays import c_strides, is_jax, is_torch
 
 #: DLPack's types for pinned and for managed memory, with the types that those can pass for.
 _ALIASES = {3: 1, 13: 2}
@@ -153,7 +153,7 @@ def _order_of(array: Described) -> tuple[int, ...]:
     if not strides or 0 in shape:
         return axes
     for order in (axes, tuple(sorted(axes, key=lambda axis: -strides[axis]))):
-        dense = dlpack.c_strides(tuple(shape[axis] for axis in order), array.dtype.itemsize)
+        dense = c_strides(tuple(shape[axis] for axis in order), array.dtype.itemsize)
         if all(shape[axis] == 1 or strides[axis] == step for axis, step in zip(order, dense)):
             return order
     raise BufferError(

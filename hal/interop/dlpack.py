@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hal.tree.arrays import Array, Shape
+from hal.tree.arrays import Array, Shape, c_strides
 from hal.tree.dtypes import is_extension
 
 CPU = (1, 0)
@@ -115,14 +115,6 @@ class _Room(bytearray):
     def __init__(self, size: int, keeper: object) -> None:
         super().__init__(size)
         self.keeper = keeper
-
-
-def c_strides(shape: Shape, itemsize: int) -> Shape:
-    strides = []
-    for size in reversed(shape):
-        strides.append(itemsize)
-        itemsize *= max(size, 1)
-    return tuple(reversed(strides))
 
 
 def describe(capsule: Any) -> Described:

@@ -41,6 +41,8 @@ def device_of(view: View) -> tuple[int, int]:
         raise BufferError(f"DLPack cannot describe the bounded {view!r}. Use its .padded.")
     if engine.hooks.owner.pid is not None:
         raise BufferError(f"DLPack cannot describe {view!r}, which is isolated. Use .numpy().")
+    if min(view.strides or (0,)) < 0:  # torch would abort the process
+        raise BufferError(f"Not every library takes {view!r}, which runs backwards. Copy it.")
     if view.storage.kind != "storage":
         if span is None:
             return CPU if view.storage.kind == "host" else device or CPU
@@ -132,4 +134,6 @@ def _share(view: View, stream: int) -> tuple[Described, _Keeper | None]:
     block = span.block
     base = block.memory.address if block.view is None else block.view.ctypes.data
     assert base is not None
-    return Described(base + span.offset, view.dtype, view.shape, view.strides), keeper
+    return Described(
+        base + block.offset + view.offset, view.dtype, view.shape, view.strides
+    ), keeper

@@ -27,6 +27,7 @@ from hal.plugin import (
     DeviceInfo,
     Export,
     Interface,
+    Items,
     Kind,
     Limits,
     Memory,
@@ -48,7 +49,7 @@ _ANSWER_SECONDS, _CHECK_SECONDS = 0.05, 0.25
 _EAGER_BYTES = 1 << 20
 #: The hooks that the proxy has only if the real backend does.
 _IF_PRESENT = (
-    *("kernel", "launch", "capture", "replay", "stamp", "elapsed"),
+    *("kernel", "launch", "dispatch", "copy_items", "capture", "replay", "stamp", "elapsed"),
     *("layout", "export", "import"),
 )
 
@@ -157,6 +158,10 @@ class Proxy(Backend):
         self._courier.queue("_fill", stream, target.number, offset, nbytes, word)
 
     @hookimpl
+    def hal_copy_items(self, stream: int, source: Items, target: Items) -> None:
+        self._courier.queue("_copy_items", stream, _numbered(source), _numbered(target))
+
+    @hookimpl
     def hal_barrier(self, stream: int) -> None:
         self._courier.queue("_barrier", stream)
 
@@ -225,8 +230,26 @@ class Proxy(Backend):
         bindings: Sequence[Binding],
         scalars: Sequence[Any],
     ) -> None:
-        bound = [(memory.number, *rest) for memory, *rest in bindings]  # type: ignore[attr-defined]
-        self._courier.queue("_launch", stream, int(kernel), size, bound, list(map(_plain, scalars)))
+        self._launch(stream, kernel, size, bindings, scalars)
+
+    @hookimpl
+    def hal_dispatch(
+        self,
+        stream: int,
+        kernel: int | _Kernel,
+        size: tuple[int, int, int] | Binding,
+        bindings: Sequence[Binding],
+        scalars: Sequence[Any],
+        shared_bytes: int,
+    ) -> None:
+        sent = _numbered(size) if isinstance(size, Binding) else size
+        self._launch(stream, kernel, sent, bindings, scalars, shared_bytes)
+
+    def _launch(
+        self, stream: int, kernel: Any, size: Any, bindings: Any, scalars: Any, *shared_bytes: int
+    ) -> None:
+        given = size, list(map(_numbered, bindings)), list(map(_plain, scalars))
+        self._courier.queue("_launch", stream, int(kernel), *given, *shared_bytes)
         self._courier.flush_if_idle()
 
     @hookimpl
@@ -251,9 +274,14 @@ class Proxy(Backend):
         self._courier.abort()
 
 
+def _numbered(fields: Any) -> tuple[Any, ...]:
+    """A `Binding` or `Items`, with its memory's number."""
+    return fields[0].number, *fields[1:]
+
+
 def _plain(scalar: Any) -> Any:
     """The worker may lack the class of an enum."""
-    if isinstance(scalar, bool | np.generic):
+    if isinstance(scalar, bool | np.generic | np.ndarray):
         return scalar
     return int(scalar) if isinstance(scalar, int) else float(scalar)
 
@@ -270,5 +298,5 @@ def start(choice: Choice | None) -> tuple[Hooks, DeviceInfo]:
             raise UnknownBackendError(str(error).partition(": ")[2]) from None
         raise as_own(error) from None
     absent = {name: None for hook in _IF_PRESENT if (name := f"hal_{hook}") not in traits.hooks}
-    fitted = type("Proxy", (Proxy,), {"kernel_forms": traits.kernel_forms, **absent})
+    fitted = type("Proxy", (Proxy,), {**traits.kernels, **absent})
     return hooks_of(fitted(worker, traits)), traits.info

@@ -10,18 +10,20 @@ from hal.config import Choice
 from hal.device.selection import choose
 from hal.errors import DeviceLostError, HalError
 from hal.ipc.references.leaves import Exported
-from hal.plugin import Binding, Bytes, DeviceInfo, Kind, Limits, Memory, Reflected, Region
+from hal.plugin import Binding, Bytes, DeviceInfo, Items, Kind, Limits, Memory, Reflected, Region
 from hal.shared.arrays import keep_here
 
 #: Most allocations are over in this time, and are answered at once.
 _BRIEF_SECONDS = 0.005
+_KERNEL_TRAITS = ("kernel_forms", "slang_target", "preprocesses", "conformance_kernels")
 
 
 class Traits(NamedTuple):
     info: DeviceInfo
     limits: Limits
     hooks: frozenset[str]
-    kernel_forms: tuple[str, ...]
+    #: The backend's attributes that say which kernels it runs.
+    kernels: dict[str, Any]
     #: Is "device" memory mapped?
     is_unified: bool
 
@@ -47,8 +49,8 @@ class Service:
         probe = hooks.hal_alloc(256, "device", False)
         is_unified = probe.view is not None and probe.coherent and "hal_register" in hooks.present
         hooks.hal_free(probe)
-        forms = hooks.owner.kernel_forms
-        return pickle.dumps(Traits(self._info, self._limits, hooks.present, forms, is_unified))
+        kernels = {name: getattr(hooks.owner, name) for name in _KERNEL_TRAITS}
+        return pickle.dumps(Traits(self._info, self._limits, hooks.present, kernels, is_unified))
 
     def run(self, first: int, batch: bytes) -> None:
         """`first` numbers its first command. A batch may come again, longer, after Ctrl-C."""
@@ -186,10 +188,19 @@ class Service:
     def _wait(self, stream: int, event: int) -> None:
         self._hooks.hal_wait(self._handles[stream], self._handles[event])
 
-    def _launch(self, stream: int, kernel: int, size: Any, bindings: Any, scalars: Any) -> None:
+    def _copy_items(self, stream: int, source: Any, target: Any) -> None:
+        sides = [Items(self._handles[memory], *rest) for memory, *rest in (source, target)]
+        self._hooks.hal_copy_items(self._handles[stream], *sides)
+
+    def _launch(
+        self, stream: int, kernel: int, size: Any, bindings: Any, scalars: Any, *shared_bytes: int
+    ) -> None:
         handles = self._handles
         bound = [Binding(handles[memory], *rest) for memory, *rest in bindings]
-        self._hooks.hal_launch(handles[stream], handles[kernel], size, bound, scalars)
+        if len(size) > 3:
+            size = Binding(handles[size[0]], *size[1:])
+        hook: Any = self._hooks.hal_dispatch if shared_bytes else self._hooks.hal_launch
+        hook(handles[stream], handles[kernel], size, bound, scalars, *shared_bytes)
 
     def _replay(self, stream: int, recording: int) -> None:
         self._hooks.hal_replay(self._handles[stream], self._handles[recording])

@@ -1,13 +1,14 @@
-"""Making a kernel: choosing the form that a backend can run, and having it compiled."""
+"""Making a kernel: having a backend compile the form that it can run."""
 
-import inspect
 import weakref
 from typing import Any
 
 from hal.engine.lifetime import Handle
 from hal.engine.memory import Engine
+from hal.errors import BackendUnavailableError
+from hal.kernels.fitting import as_orders
 from hal.kernels.launching import Launchable
-from hal.plugin import Backend, Interface, Program, Reflected
+from hal.plugin import Backend, Reflected
 
 #: By the ids of its backend and its handle.
 _living: "weakref.WeakValueDictionary[tuple[int, int], Compiled]" = weakref.WeakValueDictionary()
@@ -18,16 +19,38 @@ class Compiled(Launchable):
 
     _handle: Handle | None = None
 
-    def __init__(self, engine: Engine, forms: dict[str, Any], entry: str | None) -> None:
-        program, interface = _choose(engine, forms, entry)
-        self.form = program.form
+    def __init__(self, engine: Engine, order: Any, *arguments: Any) -> None:
+        """`arguments` are those of `Forms`."""
+        # Not at the top: most processes, such as workers, never make a kernel.
+        from hal.kernels.forms import Forms
+        from hal.kernels.signature import Signature
+
         self.engine = engine
-        self._handle = engine.call_slow_hook("hal_kernel", (program,), engine.own)
-        value = self._handle.value
+        engine.check_open()
+        orders, forms = as_orders(order), Forms(*arguments)
+        choice = forms.choose(engine)
+        try:
+            self._handle = engine.call_slow_hook("hal_kernel", (choice.program,), engine.own)
+        except BackendUnavailableError as error:
+            if choice.form != "slang":
+                raise
+            choice = forms.fallback(engine, error)
+            self._handle = engine.call_slow_hook("hal_kernel", (choice.program,), engine.own)
+        program, value = choice.program, self._handle.value
         own = value.interface if isinstance(value, Reflected) else program.interface
-        super().__init__(engine, value, own, interface)
+        interface = own or choice.other
+        function = program.code if program.form == "python" and own is None else None
+        signature = Signature(interface, function, choice.declared)
+        signature.check_names(orders or ())
+        super().__init__(engine, value, own, choice.other, signature, orders)
+        self.form = choice.form
+        #: A backend that reads no interface has each tensor's strides to go by.
+        self.sees_strides = own is None
+        self.workgroup = interface.workgroup if interface and interface.is_workgroup_fixed else None
+        #: The kinds of slow or doubtful launch that have been logged.
+        self.reported: set[str] = set()
         self.name = _function_name(program.code) if own is None else own.entry
-        if own is not None and own.entry == "main":  # as every GLSL kernel is called
+        if own is not None and self.name == "main":  # as every GLSL kernel is called
             self.name += f"({', '.join(buffer.name for buffer in own.buffers)})"
         _living[id(engine.hooks.owner), id(value)] = self
 
@@ -43,55 +66,6 @@ def name_of(backend: Backend, handle: object) -> str:
 
 
 def _function_name(function: object) -> str:
-    return str(getattr(getattr(function, "func", function), "__name__", "kernel"))
-
-
-def _choose(
-    engine: Engine, forms: dict[str, Any], entry: str | None
-) -> tuple[Program, Interface | None]:
-    # Not at the top: most processes, such as workers, never make a kernel.
-    from hal.kernels.reflection import reflect
-    from hal.kernels.tools import compile_glsl, validate
-
-    engine.check_open()
-    given = {form: code for form, code in forms.items() if code is not None}
-    if entry is not None and not isinstance(entry, str):
-        raise TypeError(f"entry must be the name of a function, not {entry!r}.")
-    function = given.get("python", print)
-    if not callable(function) or inspect.iscoroutinefunction(function):
-        raise TypeError(f"python must be a plain function, not {function!r}.")
-    if not isinstance(given.get("glsl", ""), str):
-        raise TypeError(f"glsl must be source text, not {type(given['glsl']).__name__}.")
-    interface = None
-    if "spirv" in given:
-        given["spirv"] = _as_bytes(given["spirv"])
-        interface = reflect(given["spirv"], entry)
-    accepted = engine.hooks.owner.kernel_forms
-    for form in accepted:
-        if form == "spirv" and form in given:
-            assert interface is not None
-            validate(given[form], interface.version)
-        elif form == "spirv" and "glsl" in given:
-            given[form] = compile_glsl(given["glsl"])
-            interface = reflect(given[form], None)
-        elif form not in given:
-            continue
-        own = interface if form == "spirv" else None
-        return Program(form=form, code=given[form], entry=entry, interface=own), interface
-    if not accepted:
-        raise ValueError(f"The backend of {engine.info.id} runs no kernels. Open another.")
-    needed = [f"{form}=" for form in accepted] + ["glsl="] * ("spirv" in accepted)
-    raise ValueError(
-        f"{engine.info.id} needs a kernel given as {' or '.join(needed)}, but this one has "
-        f"{', '.join(f'{form}=' for form in given) or 'no form at all'}. Add that form."
-    )
-
-
-def _as_bytes(code: Any) -> bytes:
-    try:
-        return memoryview(code).tobytes()
-    except TypeError:
-        raise TypeError(
-            f"spirv must be the bytes of a module, not {type(code).__name__}. "
-            "For a file, pass Path(name).read_bytes()."
-        ) from None
+    while hasattr(function, "func"):  # as a partial has
+        function = function.func
+    return str(getattr(function, "__name__", "kernel"))

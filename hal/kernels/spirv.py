@@ -1,6 +1,8 @@
 """Splitting a SPIR-V module into instructions, and checking that they hang together."""
 
+import contextlib
 import enum
+import functools
 import struct
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,6 +16,7 @@ _MAX_BOUND = 0x3FFFFF
 
 class Op(enum.IntEnum):
     UNDEF = 1
+    SOURCE = 3
     NAME = 5
     MEMBER_NAME = 6
     STRING = 7
@@ -34,7 +37,11 @@ class Op(enum.IntEnum):
     TYPE_RUNTIME_ARRAY = 29
     TYPE_STRUCT = 30
     TYPE_POINTER = 32
+    CONSTANT_TRUE = 41
+    CONSTANT_FALSE = 42
     CONSTANT = 43
+    SPEC_CONSTANT_TRUE = 48
+    SPEC_CONSTANT_FALSE = 49
     SPEC_CONSTANT = 50
     SPEC_CONSTANT_OP = 52
     FUNCTION = 54
@@ -51,6 +58,19 @@ class Op(enum.IntEnum):
     BRANCH_CONDITIONAL = 250
     NO_LINE = 317
     EXECUTION_MODE_ID = 331
+
+
+class Decoration(enum.IntEnum):
+    SPEC_ID = 1
+    BUFFER_BLOCK = 3
+    ROW_MAJOR = 4
+    ARRAY_STRIDE = 6
+    MATRIX_STRIDE = 7
+    BUILT_IN = 11
+    NON_WRITABLE = 24
+    BINDING = 33
+    DESCRIPTOR_SET = 34
+    OFFSET = 35
 
 
 _TYPES = range(19, 39)
@@ -83,6 +103,17 @@ def malformed(reason: str) -> RefusalError:
     return RefusalError(f"The SPIR-V is malformed: {reason}. Compile it again.")
 
 
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    """Whatever goes wrong while a module is read is the module's fault."""
+    try:
+        yield
+    except RefusalError:
+        raise
+    except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError, struct.error):
+        raise malformed("an instruction is cut short, or refers to the wrong thing") from None
+
+
 def text_of(words: Sequence[int]) -> tuple[str, Sequence[int]]:
     """Return the string that `words` start with, and the words after it."""
     data, end, _ = struct.pack(f"<{len(words)}I", *words).partition(b"\0")
@@ -91,13 +122,18 @@ def text_of(words: Sequence[int]) -> tuple[str, Sequence[int]]:
     return data.decode(errors="replace"), words[len(data) // 4 + 1 :]
 
 
+@functools.lru_cache(maxsize=4)
+def module_of(code: bytes) -> "Module":
+    return Module(code)
+
+
 class Module:
     """A module's instructions. An IndexError, here or in a reader, means that one is too short."""
 
     def __init__(self, code: bytes) -> None:
         if len(code) < 20 or len(code) % 4:
             raise malformed(f"{len(code)} bytes are not a header and whole words")
-        words = struct.unpack(f"<{len(code) // 4}I", code)
+        self.words = words = struct.unpack(f"<{len(code) // 4}I", code)
         if words[0] != _MAGIC:
             raise malformed("it does not start with the magic number")
         self.version = words[1] >> 16, words[1] >> 8 & 0xFF
@@ -108,18 +144,44 @@ class Module:
         self.declared: defaultdict[int, list[Words]] = defaultdict(list)
         #: Each id's opcode and operands.
         self.definitions: dict[int, tuple[int, Words]] = {}
-        self._read(list(_instructions(words)))
+        #: Every operand inside a function.
+        self.mentioned: set[int] = set()
+        self._read()
         if len(self.declared[Op.MEMORY_MODEL]) != 1:
             raise malformed("it does not have one memory model")
+        declared = self.declared
+        #: Keyed by id, member or None, and decoration.
+        self.decorations: dict[tuple[int, int | None, int], Words] = {
+            **{(o[0], None, o[1]): o[2:] for o in declared[Op.DECORATE]},
+            **{(o[0], o[1], o[2]): o[3:] for o in declared[Op.MEMBER_DECORATE]},
+        }
+        self.names: dict[tuple[int, int | None], str] = {
+            **{(o[0], None): text_of(o[1:])[0] for o in declared[Op.NAME]},
+            **{(o[0], o[1]): text_of(o[2:])[0] for o in declared[Op.MEMBER_NAME]},
+        }
 
-    def _read(self, instructions: list[tuple[int, Words]]) -> None:
+    def place_of(self, variable: int) -> tuple[int, int]:
+        """Its descriptor set and its binding."""
+        (group,) = self.decorations[variable, None, Decoration.DESCRIPTOR_SET]
+        return group, self.decorations[variable, None, Decoration.BINDING][0]
+
+    def flat_bindings(self) -> dict[tuple[int, int], int]:
+        """The binding in set 0 that stands for each set and binding."""
+        bound = (Decoration.BINDING, Decoration.DESCRIPTOR_SET)
+        places = sorted({self.place_of(key[0]) for key in self.decorations if key[2] in bound})
+        has_sets = any(group for group, _ in places)
+        return {place: index if has_sets else place[1] for index, place in enumerate(places)}
+
+    def _read(self) -> None:
         place = "module"
         used: list[int] = []
         #: What instructions of other kinds may define. Their layouts are not known here.
         others: set[int] = set()
-        for op, operands in instructions:
+        for _, op, operands in instructions(self.words):
             if place == "module":
                 self.declared[op].append(operands)
+            else:
+                self.mentioned.update(operands)
             place = _place_after(place, op)
             if op in _UNTYPED:
                 self._define(operands[0], op, operands)
@@ -147,13 +209,14 @@ class Module:
         return self.definitions.get(result, (0, ()))[0]
 
 
-def _instructions(words: Words) -> Iterator[tuple[int, Words]]:
+def instructions(words: Words) -> Iterator[tuple[int, int, Words]]:
+    """Where each starts, its opcode and its operands."""
     at = 5
     while at < len(words):
         count, op = divmod(words[at], 1 << 16)
         if not count or at + count > len(words):
             raise malformed(f"the instruction at word {at} has a wrong length")
-        yield op, words[at + 1 : at + count]
+        yield at, op, words[at + 1 : at + count]
         at += count
 
 

@@ -1,60 +1,85 @@
 """Khronos's compiler and validator, where they are installed."""
 
 import functools
+import hashlib
+import os
+import re
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
 from hal.errors import BackendUnavailableError
+from hal.plugin import KernelCache, Source
+
+_VERSION = re.compile(r"^[ \t]*#[ \t]*version\b.*", re.M)
 
 
 def find_compiler() -> str | None:
     return shutil.which("glslang") or shutil.which("glslangValidator")
 
 
-def compile_glsl(source: str) -> bytes:
+def compile_glsl(source: Source) -> bytes:
     if (compiler := find_compiler()) is None:
         raise BackendUnavailableError(
             "A GLSL kernel needs glslang on the PATH. Install it (glslang-tools on Debian and "
             "Ubuntu, glslang elsewhere), or give the compiled kernel as spirv=."
         )
-    return _compile(compiler, source)
+    return KernelCache("glsl").get(
+        KernelCache.identity_of(compiler), lambda: _compile(compiler, source), source
+    )
 
 
-@functools.lru_cache(maxsize=256)
-def _compile(compiler: str, source: str) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="plughal-") as folder:
-        Path(folder, "kernel.comp").write_text(source.lstrip("\ufeff"), "utf-8")
+def _compile(compiler: str, source: Source) -> bytes:
+    text = source.text
+    if "include" in text and (version := _VERSION.search(text)):
+        # glslc, for which most shaders are written, turns this on by itself.
+        line = text.count("\n", 0, version.end()) + 2
+        switch = f"\n#extension GL_GOOGLE_include_directive : enable\n#line {line}"
+        text = text[: version.end()] + switch + text[version.end() :]
+    with tempfile.TemporaryDirectory(prefix="plughal-") as scratch:
+        # It looks for includes beside the file first, so "../x" must lead nowhere from there.
+        (folder := Path(scratch, *"deep")).mkdir(parents=True)
+        (path := folder / "source.comp").write_text(text, "utf-8")
+        options = [f"-I{each}" for each in source.include]
+        options += [f"-D{name}={value}" for name, value in source.macros]
         command = [
             compiler,
             "--target-env",
             "vulkan1.2",
             "--quiet",
+            *options,
             "-o",
-            "kernel.spv",
-            "kernel.comp",
+            "out",
+            str(path),
         ]
         result = subprocess.run(command, cwd=folder, capture_output=True)
         if result.returncode:
-            raise ValueError(f"The GLSL does not compile:\n{_log_of(result)}")
-        return Path(folder, "kernel.spv").read_bytes()
+            log = _log_of(result).removeprefix(f"{path}\n").replace(str(path), source.name)
+            raise ValueError(f"The GLSL does not compile:\n{log}")
+        return (folder / "out").read_bytes()
 
 
 def validate(code: bytes, version: tuple[int, int]) -> None:
     """Check every rule of the format, if spirv-val is installed."""
     if validator := shutil.which("spirv-val"):
-        _validate(validator, code, "vulkan1.2" if version <= (1, 5) else "vulkan1.3")
+        target = "vulkan1.2" if version <= (1, 5) else "vulkan1.3"
+        key = KernelCache.identity_of(validator), hashlib.sha256(code).digest()
+        KernelCache("spirv").get(key, functools.partial(_validate, validator, code, target))
 
 
-@functools.lru_cache(maxsize=256)
-def _validate(validator: str, code: bytes, target: str) -> None:
-    command = [validator, "--target-env", target, "--scalar-block-layout", "-"]
+def _validate(validator: str, code: bytes, target: str) -> bytes:
+    layouts = ["--scalar-block-layout", "--allow-localsizeid"]
+    command = [validator, "--target-env", target, *layouts, "-"]
     result = subprocess.run(command, input=code, capture_output=True)
     if result.returncode:
-        raise ValueError(f"The SPIR-V is malformed:\n{_log_of(result)}")
+        raise ValueError(
+            f"The SPIR-V is malformed, says {validator}:\n{_log_of(result)}\n"
+            "If the module is newer than that tool, update the tool."
+        )
+    return b""
 
 
 def _log_of(result: "subprocess.CompletedProcess[bytes]") -> str:
-    log = (result.stdout + result.stderr).decode(errors="replace").strip()
+    log = os.fsdecode(result.stdout + result.stderr).strip()
     return log or f"{result.args[0]} ended with status {result.returncode}."

@@ -12,7 +12,7 @@ from hal.engine.queue import Queue, queue_for
 from hal.engine.spec import TensorSpec
 from hal.engine.storage import View, new_view, view_of
 from hal.operators.holdings import Holdings
-from hal.transfer.copying import copy
+from hal.transfer.copying import copy, need_host
 from hal.transfer.getting import read
 from hal.transfer.matching import flatten
 from hal.transfer.putting import duplicate, write
@@ -174,7 +174,7 @@ class StaticOperator(_Built[StaticBuild]):
             if leaf is mine:
                 continue
             if isinstance(leaf, View):
-                if leaf.arrangement != mine.arrangement:
+                if need_host(leaf, mine):
                     leaf = read(queue_for(leaf.storage.engine, None), leaf.kept("device"))
                 elif leaf.storage in build.input_storages:  # which is about to be overwritten
                     leaf = duplicate(queue, leaf)

@@ -1,7 +1,7 @@
 """The objects that pass between the core and a backend."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
@@ -28,8 +28,17 @@ class Backend:
     priority: ClassVar[int] = 0
     #: It has all that bundles and workers need: memory that it exports, channels and a store.
     is_host: ClassVar[bool] = False
-    #: The arguments of `Device.kernel` that it can run, best first. "spirv" implies "glsl".
+    #: The arguments of `Device.kernel` that it can run, best first. "spirv" implies "glsl" and
+    #: "slang".
     kernel_forms: ClassVar[tuple[str, ...]] = ()
+    #: "cpp" or "cuda", if it can build and run what Slang compiles to that language.
+    slang_target: ClassVar[str | None] = None
+    #: Are its own forms text that it gives to a C-like preprocessor? Then it gets `Program.source`,
+    #: and users may give it files, `include`, `defines` and `constants`.
+    preprocesses: ClassVar[bool] = False
+    #: For the conformance suite, if it runs none of the suite's own forms: the arguments of
+    #: `Device.kernel` for each kernel that `hal.testing.KERNELS` describes.
+    conformance_kernels: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     #: May `hal_copy` read the memory, and `hal_wait` take the events, of its other open devices?
     has_peers: ClassVar[bool] = False
     #: The process that has the device, if that is another. Its memory is then not for DLPack.
@@ -58,7 +67,7 @@ class DeviceInfo:
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """What an open device asks of a launch, which the core keeps to, and what it offers."""
+    """What an open device asks of a launch, and what it offers. 2**63 stands for no limit."""
 
     #: A binding's offset is a multiple of this power of two, which is at most 256.
     alignment: int = 1
@@ -67,6 +76,21 @@ class Limits:
     max_binding_bytes: int = 1 << 63
     #: The most workgroups along each axis, for a kernel whose workgroup size is known.
     max_workgroups: tuple[int, int, int] = (1 << 63,) * 3
+    #: The most invocations in a workgroup: along each axis, and in all.
+    max_workgroup_size: tuple[int, int, int] = (1 << 63,) * 3
+    max_workgroup_invocations: int = 1 << 63
+    #: The most memory that a workgroup's invocations share.
+    max_shared_bytes: int = 1 << 63
+    #: The most that a launch's scalars take, but for those in uniform blocks.
+    max_scalar_bytes: int = 1 << 63
+    #: Like `alignment`, for a uniform block.
+    uniform_alignment: int = 1
+    #: How many invocations make a subgroup, or warp.
+    subgroup_size: int = 1
+    #: What its kernels and launches may use, by the names that `Device.features` lists.
+    features: frozenset[str] = frozenset()
+    #: The names of the dtypes that `hal_copy_items` takes, and converts between.
+    item_types: frozenset[str] = frozenset()
     #: DLPack's type and number for the device, if other libraries can use its memory by `address`.
     dlpack_device: tuple[int, int] | None = None
 
@@ -117,6 +141,26 @@ class Binding(NamedTuple):
     #: In bytes, or None for C order.
     strides: tuple[int, ...] | None
     written: bool
+
+
+class Items(NamedTuple):
+    """One side of `hal_copy_items`."""
+
+    memory: Memory
+    #: Where its first item is. That and the strides, in bytes, are multiples of an item's size.
+    offset: int
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
+def reach_of(
+    offset: int, dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]
+) -> tuple[int, int]:
+    """Where some items' bytes start and stop. It takes the fields of `Items` but the first."""
+    steps = [(size - 1) * stride for size, stride in zip(shape, strides)]
+    below = sum([step for step in steps if step < 0])
+    return offset + below, offset + sum(steps) - below + dtype.itemsize
 
 
 class Descriptor:

@@ -8,8 +8,20 @@ import numpy as np
 
 
 @dataclass(frozen=True, kw_only=True)
+class Scalar:
+    """A number, a vector, a matrix or an array, which a launch gives by value."""
+
+    name: str
+    dtype: np.dtype[Any]
+    #: A matrix has its rows first, however it is stored.
+    shape: tuple[int, ...] = ()
+    #: Where each of its numbers is packed, in C order.
+    offsets: tuple[int, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Buffer:
-    """A tensor that a kernel takes. In SPIR-V, it is a storage buffer in descriptor set 0."""
+    """A tensor that a kernel takes. In SPIR-V, it is a buffer in descriptor set 0."""
 
     #: Its binding, or its place among the parameters.
     binding: int
@@ -26,6 +38,26 @@ class Buffer:
     is_padded: bool = False
     #: What its address must be a multiple of, besides the device's own alignment.
     alignment: int = 1
+    #: The other names by which a launch may give it.
+    aliases: tuple[str, ...] = ()
+    #: Where the source declares it, for messages, if not at `binding`.
+    origin: str | None = None
+    #: In SPIR-V, a uniform block reaches only a backend that has the feature "uniform_blocks".
+    is_uniform: bool = False
+    #: A uniform block's. If a launch gives these, the core packs them and binds the result.
+    members: tuple[Scalar, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Constant:
+    """A value that is fixed when the kernel is made."""
+
+    #: Either may be missing.
+    name: str | None
+    id: int | None
+    dtype: np.dtype[Any]
+    #: None if only the compiler knows it.
+    value: bool | int | float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,11 +72,16 @@ class Interface:
     #: Each scalar's type and name, such as "uint32 width".
     scalar_names: tuple[str, ...]
     workgroup: tuple[int, int, int]
+    #: What the numbers of `scalars` make up. If it is left out, each is a scalar of its own.
+    members: tuple[Scalar, ...] = ()
+    #: False if the backend shapes a workgroup for each launch, of which `workgroup` is an example.
+    is_workgroup_fixed: bool = True
+    #: The workgroup memory that it declares, without padding.
+    shared_bytes: int = 0
+    constants: tuple[Constant, ...] = ()
 
     # For SPIR-V only
 
-    #: The workgroup memory that it declares, without padding.
-    shared_bytes: int = 0
     version: tuple[int, int] = (0, 0)
     #: The operands of its OpCapability and OpExtension instructions.
     capabilities: frozenset[int] = frozenset()
@@ -64,14 +101,31 @@ class Reflected:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Source:
+    """Source text, with all that a C-like preprocessor needs."""
+
+    text: str
+    #: What errors should call it: its file, if it came from one.
+    name: str
+    #: The folders of included files, in order. Its own file's comes first.
+    include: tuple[str, ...] = ()
+    #: Each macro's name and text.
+    macros: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Program:
     """One form of a kernel."""
 
-    #: The argument of `Device.kernel` that gave it. GLSL arrives compiled, as "spirv".
+    #: The argument of `Device.kernel` that gave it. GLSL arrives compiled, as "spirv", and so does
+    #: Slang, unless the backend has a `slang_target`.
     form: str
-    #: A function for "python", checked bytes for "spirv", and otherwise what the user gave.
+    #: A function for "python", checked bytes for "spirv", the target's source text for "slang",
+    #: and otherwise what the user gave.
     code: Any
     #: The name of the entry point, if the user gave one.
     entry: str | None = None
-    #: For "spirv" only.
+    #: For "spirv" and "slang" only.
     interface: Interface | None = None
+    #: For the own forms of a backend that `preprocesses`. Its text is `code`.
+    source: Source | None = None

@@ -3,6 +3,7 @@
 It needs pytest, which the `testing` extra installs.
 """
 
+from hal.testing.kernels import KERNELS
 from hal.testing.runner import run
 
-__all__ = ["run"]
+__all__ = ["KERNELS", "run"]

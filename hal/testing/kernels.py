@@ -1,10 +1,12 @@
 """The suite's kernels, in each form. All but `saxpy` work on uint32, whose results are exact."""
 
 import ctypes
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from hal._facade import inner_of
 from hal.device.device import Device
 from hal.device.kernel import Kernel
 from hal.testing import sources
@@ -12,6 +14,23 @@ from hal.tree.arrays import Array
 
 #: A backend that takes one of these can run them.
 FORMS = frozenset(("python", "spirv", "cuda"))
+#: What each does. Its arguments are `reads`, then `writes`, then `scalars`, and all are uint32
+#: unless it says otherwise. A launch's size may be rounded up, so each checks its bounds.
+KERNELS = {
+    "add": "Reads a and b, writes out, takes factor: out[i] = a[i] * factor + b[i] for all of out.",
+    "step": "Writes state, takes increment: state[i] = state[i] * 3 + increment for all of state.",
+    "saxpy": "Reads float32 x, writes float32 y, takes int32 count and float32 scale: "
+    "y[i] += scale * x[i] for i below count.",
+    "coordinates": "Writes out, takes width, height and depth, which are also the launch's size: "
+    "out[(z * height + y) * width + x] = x + 100 * y + 10000 * z.",
+    "lengths": "Reads a and b, writes out, in one invocation: out[0] and out[1] are their lengths.",
+    "transpose": "Reads matrix, writes out, takes rows and columns, which are also the launch's "
+    "size: out[row * columns + column] = matrix[column * rows + row].",
+    "keep_odd": "Reads values, writes out and int32 sizes, takes int32 excess, in one invocation: "
+    "out starts with the odd values, in order, and sizes[0] is their count plus excess.",
+    "step_all": "Writes an index table, takes increment and depth, with a size of (32, rows): "
+    "step on each tensor that is depth tables down. Only for memory that has addresses.",
+}
 
 
 def add(a: Array, b: Array, out: Array, factor: int) -> None:
@@ -61,8 +80,22 @@ _FORMS: dict[str, dict[str, Any]] = {
         "glsl": sources.GLSL_HEADER + sources.GLSL[name],
         "cuda": sources.CUDA_HEADER + sources.CUDA[name],
     }
-    for name in sources.GLSL
+    for name in KERNELS
 }
+_FORMS["transpose"]["order"] = {"matrix": "F"}
+
+
+class UntestedError(Exception):
+    """The backend runs kernels, but the suite has none that it can run."""
+
+
+def forms_for(device: Device) -> Mapping[str, Mapping[str, Any]]:
+    """The arguments of `Device.kernel` for each of the suite's kernels that the device can run."""
+    backend = inner_of(device).hooks.owner
+    return {
+        **(_FORMS if FORMS.intersection(backend.kernel_forms) else {}),
+        **backend.conformance_kernels,
+    }
 
 
 class Kernels(dict[str, Kernel]):
@@ -72,4 +105,10 @@ class Kernels(dict[str, Kernel]):
         self._device = device
 
     def __missing__(self, name: str) -> Kernel:
-        return self.setdefault(name, self._device.kernel(**_FORMS[name]))
+        if name not in (forms := forms_for(self._device)):
+            raise UntestedError(
+                f"UNTESTED: the backend of {self._device.info.id} has kernel hooks, but takes none "
+                f"of the forms {sorted(FORMS)}, and its conformance_kernels lacks {name!r}. "
+                f"{KERNELS[name]}"
+            )
+        return self.setdefault(name, self._device.kernel(**forms[name]))

@@ -24,8 +24,8 @@ class _Pair(NamedTuple):
     tensor: Tensor
     array: Array
 
-    def part(self, start: int, length: int) -> "_Pair":
-        return _Pair(self.tensor[start : start + length], self.array[start : start + length])
+    def through(self, view: Callable[[Any], Any]) -> "_Pair":
+        return _Pair(view(self.tensor), view(self.array))
 
 
 #: What a command that has been queued, or captured, does to the arrays.
@@ -50,6 +50,7 @@ class Program:
             self._command: 30,
             self._write: 5,
             self._read: 3,
+            self._convert: 2,
             self._renew: 4,
             self._capture: 1,
             self._replay: 3,
@@ -77,13 +78,31 @@ class Program:
         )
 
     def _parts(self, count: int, dtype: Any = None) -> list[_Pair]:
-        """Slices of one length and dtype, often whole tensors, which may overlap."""
+        """Views of one shape and dtype, often whole tensors, which may overlap or interleave."""
         chance = self._chance
         dtype = dtype or chance.choice(self._pairs).array.dtype
         pairs = chance.choices([pair for pair in self._pairs if pair.array.dtype == dtype], k=count)
         most = min(len(pair.array) for pair in pairs)
+        if chance.random() < 0.3:
+            shape = chance.randint(1, 3), chance.randint(2, 4)
+            return [self._strided(pair, shape) for pair in pairs]
         length = most if chance.random() < 0.4 else chance.randint(1, most)
-        return [pair.part(chance.randint(0, len(pair.array) - length), length) for pair in pairs]
+        return [self._slice(pair, length) for pair in pairs]
+
+    def _slice(self, pair: _Pair, length: int) -> _Pair:
+        start = self._chance.randint(0, len(pair.array) - length)
+        return pair.through(lambda whole: whole[start : start + length])
+
+    def _strided(self, pair: _Pair, shape: tuple[int, int]) -> _Pair:
+        """Part of a matrix: of its columns or every other one, perhaps reversed or transposed."""
+        chance, is_turned = self._chance, self._chance.random() < 0.5
+        rows, columns = shape[::-1] if is_turned else shape
+        step, way, first = chance.choice((1, 2)), chance.choice((1, -1)), chance.randrange(2)
+        width = (columns - 1) * step + 2
+        part = self._slice(pair, rows * width).through(
+            lambda flat: flat.reshape((rows, width))[::way, first::step][:, :columns]
+        )
+        return part.through(lambda matrix: matrix.T) if is_turned else part
 
     def _value(self, dtype: np.dtype[Any]) -> int:
         return self._chance.getrandbits(8 * dtype.itemsize)
@@ -99,19 +118,27 @@ class Program:
         target.tensor.copy_from(source.tensor, stream=stream)
         return lambda: np.copyto(target.array, source.array.copy())
 
+    def _convert(self, stream: Stream) -> None:
+        (source,), target = self._parts(1), self._chance.choice(self._pairs)
+        if source.array.size <= target.array.size:
+            shape, dtype = source.array.shape, target.array.dtype
+            target = self._slice(target, source.array.size).through(lambda t: t.reshape(shape))
+            target.tensor.copy_from(source.tensor.astype(dtype, stream=stream), stream=stream)
+            target.array[...] = source.array.astype(dtype)
+
     def _add(self, stream: Stream) -> _Effect:
         a, b, out = self._parts(3, "u4")
         if any(np.may_share_memory(out.array, each.array) for each in (a, b)):
             return self._step(stream)  # its invocations would race with each other
         factor = self._value(out.array.dtype)
         arguments: Any = {"reads": [a.tensor, b.tensor], "writes": out.tensor, "scalars": [factor]}
-        stream.launch(self._kernels["add"], len(out.array), **arguments)
+        stream.launch(self._kernels["add"], out.array.size, **arguments)
         return lambda: kernels.add(a.array, b.array, out.array, factor)
 
     def _step(self, stream: Stream) -> _Effect:
         ((tensor, array),) = self._parts(1, "u4")
         increment = self._value(array.dtype)
-        stream.launch(self._kernels["step"], len(array), writes=tensor, scalars=[increment])
+        stream.launch(self._kernels["step"], array.size, writes=tensor, scalars=[increment])
         return lambda: kernels.step(array, increment)
 
     def _command(self, stream: Stream) -> None:
@@ -119,7 +146,8 @@ class Program:
 
     def _write(self, stream: Stream) -> None:
         ((tensor, array),) = self._parts(1)
-        array[...] = np.arange(len(array), dtype=array.dtype) ^ self._value(array.dtype)
+        values = np.arange(array.size, dtype=array.dtype) ^ self._value(array.dtype)
+        array[...] = values.reshape(array.shape)
         if tensor.kind == "storage":
             tensor.copy_from(self._device.put(array, stream=stream), stream=stream)
         else:

@@ -8,25 +8,24 @@ import pytest
 from hal._facade import inner_of
 from hal.device.device import Device
 from hal.device.stream import Stream
-from hal.errors import BackendUnavailableError
 from hal.ipc.client.worker import Worker, spawn
+from hal.kernels.tools import find_compiler
 from hal.opening import open as open_device
 from hal.operators.resource import StreamResource
 from hal.testing.borrower import Borrower
-from hal.testing.kernels import FORMS, Kernels
+from hal.testing.kernels import Kernels
 
 pytest.register_assert_rewrite("hal.testing.comparing", "hal.testing.model")
 pytest_plugins = ["hal.testing.hosting"]
 
 
 def _lacks_kernels(device: Device) -> str | None:
-    if not FORMS.intersection(inner_of(device).hooks.owner.kernel_forms):
-        return f"it runs none of the kernel forms {sorted(FORMS)}"
-    try:
-        Kernels(device)["add"]
-    except BackendUnavailableError as error:
-        return str(error)
-    return None
+    """One that has kernel hooks, and cannot run the suite's kernels, fails the tests of those."""
+    hooks = inner_of(device).hooks
+    if "hal_kernel" not in hooks.present:
+        return "it has no kernel hooks"
+    is_glsl = hooks.owner.kernel_forms == ("spirv",) and not hooks.owner.conformance_kernels
+    return "glslang is not installed" if is_glsl and find_compiler() is None else None
 
 
 def _lacks_dlpack(device: Device) -> str | None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from hal.errors import HalError, KernelError
 from hal.kernels.compiling import name_of
-from hal.plugin import Kind, Memory, Program, Region, concurrent, hookimpl
+from hal.plugin import Items, Kind, Memory, Program, Region, concurrent, hookimpl
 from hal.plugin.dispatch import Hooks
 from hal.tracing.running import Run, Runs
 from hal.tracing.tracks import Around, Details, Tracks
@@ -113,6 +113,17 @@ class _Wrapper:
     def hal_launch(self, stream: Any, kernel: Any, size: tuple[int, int, int]) -> Around:
         name = name_of(self._hooks.owner, kernel)
         return (yield from self._on_device(stream, f"launch {name}", {"size": size}))
+
+    @hookimpl(wrapper=True)
+    def hal_dispatch(self, stream: Any, kernel: Any, size: Any, shared_bytes: int) -> Around:
+        name = name_of(self._hooks.owner, kernel)
+        details = {"size": "in a tensor" if len(size) > 3 else size, "shared bytes": shared_bytes}
+        return (yield from self._on_device(stream, f"launch {name}", details))
+
+    @hookimpl(wrapper=True)
+    def hal_copy_items(self, stream: Any, source: Items, target: Items) -> Around:
+        details = {"shape": target.shape, "from": source.dtype.name, "to": target.dtype.name}
+        return (yield from self._on_device(stream, "copy items", details))
 
     @hookimpl(wrapper=True)
     def hal_replay(self, stream: Any) -> Around:

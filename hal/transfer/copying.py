@@ -2,22 +2,33 @@
 
 import numpy as np
 
+from hal.engine.arranged import view_for
 from hal.engine.blocks import Span, shares_of
+from hal.engine.items import copy_items, gathered
 from hal.engine.queue import COMMAND_BYTES, Queue, copy_arguments, issue, order, queue_for
 from hal.engine.staging import download, upload
-from hal.engine.storage import View
+from hal.engine.storage import View, new_view
 
 #: A copy between devices passes through this much host memory at a time.
 _RELAY_BYTES = 16 << 20
 
 
+def need_host(source: View, target: View) -> bool:
+    """A bounded view's real shape is known only there."""
+    is_bounded = source.sizes is not None or target.sizes is not None
+    return is_bounded and source.arrangement != target.arrangement
+
+
 def copy(queue: Queue, source: View, target: View) -> None:
-    """The views have one arrangement, and the queue is of the target's device."""
+    """The queue is of the target's device, and the views do not need the host."""
     if source.shape != target.shape or source.dtype != target.dtype:
         raise ValueError(
             f"The source is {source.dtype} {source.shape}, but the target is "
             f"{target.dtype} {target.shape}. They must be the same."
         )
+    if source.arrangement != target.arrangement or source.is_strided:
+        copy_items(queue, _on_device(queue, source), target)
+        return
     read, written = source.span(), target.span()
     if read is None or written is None:
         return
@@ -34,6 +45,18 @@ def copy(queue: Queue, source: View, target: View) -> None:
         part = relay[: read.nbytes - done]
         download(theirs, read.part(done, part.size), part)
         upload(queue, written.part(done, part.size), part)
+
+
+def _on_device(queue: Queue, view: View) -> View:
+    """The view, or a copy of it if it is on another device than the queue."""
+    if (engine := view.storage.engine) is queue.engine:
+        return view
+    queue.check_not_captured()
+    if view.is_strided:
+        view = gathered(queue_for(engine, None), view)
+    storage = new_view(queue.engine, view.dtype, view.shape, "storage").storage
+    copy(queue, view, made := view_for(storage, 0, view.spec()))
+    return made
 
 
 def _copy_from_peer(source: Queue, read: Span, target: Queue, written: Span) -> bool:

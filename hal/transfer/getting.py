@@ -8,6 +8,7 @@ import numpy as np
 from hal.engine.arranged import ArrangedView
 from hal.engine.blocks import Span, shares_of
 from hal.engine.checks import check_out
+from hal.engine.items import gathered
 from hal.engine.memory import Engine
 from hal.engine.queue import Queue, queue_for
 from hal.engine.staging import download
@@ -142,6 +143,9 @@ class Download:
         for leaf, out in pairs:
             if type(leaf) is View:
                 reads.append((leaf, out))
+            elif isinstance(leaf, View) and leaf.is_strided:
+                (own := _queue_of(leaf.storage.engine, queue)).check_not_captured()
+                reads.append((gathered(own, leaf), out))
             elif type(leaf) is ArrangedView:
                 rows, array, final = leaf.reads(out)
                 reads.append((rows, array))
@@ -159,7 +163,10 @@ class Download:
         for pair in pairs:
             groups[pair[0].storage.engine].append(pair)
         for engine, group in groups.items():
-            own = queue if engine is queue.engine else queue_for(engine, None)
-            own.check_not_captured()
+            (own := _queue_of(engine, queue)).check_not_captured()
             read_all(own, group)
             engine.confirm()
+
+
+def _queue_of(engine: Engine, preferred: Queue) -> Queue:
+    return preferred if engine is preferred.engine else queue_for(engine, None)

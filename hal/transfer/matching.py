@@ -14,7 +14,8 @@ from hal.engine.blocks import Block
 from hal.engine.checks import device_dtype
 from hal.engine.memory import Engine
 from hal.engine.storage import View, view_of
-from hal.tree.arrays import DeviceArray
+from hal.engine.strided import outline
+from hal.tree.arrays import Array, DeviceArray
 from hal.tree.flatten import Flat
 from hal.tree.nodes import matching_leaves
 
@@ -81,23 +82,39 @@ def check_targets(
 
 
 def check_arrays_apart(out: Flat) -> None:
-    views = [(index, array) for index, array in enumerate(out.arrays) if array.nbytes]
-    if len(views) > 1 and not all(array.base is None for _, array in views):
-        groups: list[list[int]] = []
-        reach = 0
-        for start, stop, index in sorted((*byte_bounds(array), index) for index, array in views):
-            if start >= reach:
-                groups.append([])
-            groups[-1].append(index)
-            reach = max(reach, stop)
-        for group in groups:
-            if len(group) > 1:
-                _check_interleaved(out, group)
+    arrays = {index: array for index, array in enumerate(out.arrays) if array.nbytes}
+    if len(arrays) > 1 and not all(array.base is None for array in arrays.values()):
+        for group in _touching([(*byte_bounds(array), index) for index, array in arrays.items()]):
+            _check_interleaved(out, {index: arrays[index] for index in group})
 
 
-def _check_interleaved(out: Flat, group: list[int]) -> None:
+def _check_apart(out: Flat) -> None:
+    ranges: defaultdict[Block, list[tuple[int, int, int]]] = defaultdict(list)
+    for index, tensor in enumerate(out.arrays):
+        if span := tensor.span():
+            ranges[span.block].append((span.start, span.stop, index))
+    for group in itertools.chain.from_iterable(map(_touching, ranges.values())):
+        views = {index: out.arrays[index] for index in group}
+        if not any(view.is_strided for view in views.values()):
+            raise _overlap(out, *group[:2])
+        _check_interleaved(out, {index: outline(view) for index, view in views.items()})
+
+
+def _touching(ranges: list[tuple[int, int, int]]) -> list[list[int]]:
+    """Of leaves given as a start, a stop and an index, the groups whose ranges overlap."""
+    groups: list[list[int]] = []
+    reach = 0
+    for start, stop, index in sorted(ranges):
+        if start >= reach:
+            groups.append([])
+        groups[-1].append(index)
+        reach = max(reach, stop)
+    return [group for group in groups if len(group) > 1]
+
+
+def _check_interleaved(out: Flat, group: dict[int, Array]) -> None:
     """Mark each array's items on a map. Comparing every pair of a matrix's columns takes longer."""
-    arrays = [out.arrays[index] for index in group]
+    arrays = list(group.values())
     origin, end = byte_bounds(arrays[0])[0], max(byte_bounds(array)[1] for array in arrays)
     offsets = [address_of(array) - origin for array in arrays]
     unit = math.gcd(*offsets, *(n for array in arrays for n in (array.itemsize, *array.strides)))
@@ -110,17 +127,6 @@ def _check_interleaved(out: Flat, group: list[int]) -> None:
             first = next(n for n, other in zip(group, arrays) if np.shares_memory(other, array))
             raise _overlap(out, first, index)
         marks[...] = True
-
-
-def _check_apart(out: Flat) -> None:
-    ranges: defaultdict[Block, list[tuple[int, int, int]]] = defaultdict(list)
-    for index, tensor in enumerate(out.arrays):
-        if span := tensor.span():
-            ranges[span.block].append((span.start, span.stop, index))
-    for parts in ranges.values():
-        for (_, stop, first), (start, _, second) in itertools.pairwise(sorted(parts)):
-            if start < stop:
-                raise _overlap(out, first, second)
 
 
 def _overlap(out: Flat, first: int, second: int) -> ValueError:

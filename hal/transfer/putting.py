@@ -14,7 +14,7 @@ from hal.engine.storage import Storage, View, new_view
 from hal.interop.consumer import consumer_for
 from hal.transfer.allocation import SMALL_BYTES, allocate, block_for, free_all, packs
 from hal.transfer.batches import Pair, packer, write_all
-from hal.transfer.copying import copy
+from hal.transfer.copying import copy, need_host
 from hal.transfer.getting import read
 from hal.transfer.matching import check_sources, check_targets, check_tensors, flatten, pair_up
 from hal.tree.arrays import DeviceArray
@@ -64,7 +64,7 @@ def put_into(queue: Queue, tree: Any, out: Any) -> None:
 
 def write(queue: Queue, view: View, array: Any) -> None:
     """One array, of any library, to one view of the queue's device."""
-    if type(array) is not np.ndarray and view.arrangement is None:
+    if type(array) is not np.ndarray and view.sizes is None:
         # Another library's array needs no trip through the host, if it is one to one.
         consume = consumer_for(queue)
         source = None if consume is None else consume(array)
@@ -125,8 +125,8 @@ def _detach_sources(queue: Queue, pairs: _Pairs) -> None:
 
 
 def _rearranged(queue: Queue, view: View, leaf: Any) -> tuple[View, Any]:
-    """Bring a tensor to the host if it lies differently in memory from its target."""
-    if not isinstance(leaf, View) or leaf.arrangement == view.arrangement:
+    """Bring a tensor to the host if its target can take it only from there."""
+    if not (isinstance(leaf, View) and need_host(leaf, view)):
         return view, leaf
     engine = leaf.storage.engine
     own = queue if engine is queue.engine else queue_for(engine, None)
@@ -142,6 +142,7 @@ def _spec_for(leaf: Any, keep_order: bool) -> TensorSpec:
 
 def _write_pairs(queue: Queue, pairs: _Pairs) -> None:
     from_host: list[Pair] = []
+    scattered: list[tuple[View, View]] = []
     for view, leaf in pairs:
         if type(leaf) is not np.ndarray:
             view, leaf = _rearranged(queue, view, leaf)
@@ -150,8 +151,13 @@ def _write_pairs(queue: Queue, pairs: _Pairs) -> None:
         elif view.arrangement is None and leaf.dtype == view.dtype:
             from_host.append((view, leaf))
         else:
+            if view.is_strided:
+                scattered.append((new_view(queue.engine, view.dtype, view.shape, "device"), view))
+                view = scattered[-1][0]
             from_host += view.writes(leaf.astype(view.dtype, copy=False))
     write_all(queue, from_host)
+    for spare, view in scattered:
+        copy(queue, spare, view)
 
 
 def _put_rest(queue: Queue, leaves: list[Any], keep_order: bool, made: dict[int, View]) -> None:

@@ -20,6 +20,12 @@ _ROW_BYTES = 2 * _WORD.itemsize
 def write_table(queue: Queue, tree: Any, nested: bool) -> View:
     engine, flat = queue.engine, flatten(tree, "tree")
     check_tensors(engine, flat)
+    for index, view in enumerate(flat.arrays):
+        if view.is_strided:
+            raise ValueError(
+                f"{flat.path(index)} is a view with strides, which a row of an index table cannot "
+                "describe. Use its .copy()."
+            )
     spans = [view.span() for view in flat.arrays]
     leaves = [(0, 0) if span is None else _row(engine, span) for span in spans]
     rows: list[tuple[int, int]] = leaves

@@ -113,3 +113,11 @@ def to_torch(array: Array, torch: Any) -> Any:
     elif dtype.newbyteorder() in _TORCH_DTYPES:
         return torch.from_numpy(array.astype(dtype.newbyteorder()))
     raise TypeError(f"has dtype {dtype}, which torch lacks.")
+
+
+def c_strides(shape: Shape, itemsize: int) -> Shape:
+    strides = []
+    for size in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= max(size, 1)
+    return tuple(reversed(strides))

@@ -51,7 +51,6 @@ def prepare(request, variant):
     if variant == "cuda-sim":
         request.getfixturevalue("machine")
     if variant == "cuda":
-        request.getfixturevalue("kernel_cache")
         _skip_without("cuda")
     return variant.partition("-")[0]
 

@@ -238,9 +238,11 @@ def _check_tensor(view: "View", flat: Flat, index: int) -> None:
 
 
 def _form_of(view: "View") -> tuple[Any, ...]:
-    """Its dtype, shape, kind and order. A bound is written as its complement."""
+    """Its dtype, shape, kind, and order or strides. A bound is written as its complement."""
     if view.arrangement is None:
         return view.dtype, view.shape, view.storage.kind, "C"
+    if view.is_strided:
+        return view.dtype, view.shape, view.storage.kind, {"strides": view.strides}
     spec = view.spec()
     shape = tuple(size if isinstance(size, int) else ~size.bound for size in spec.shape)
     return spec.dtype, shape, spec.kind, spec.order

@@ -1,6 +1,7 @@
 """Tensors from another process: borrowed until the reply, or copied out of an arena."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +19,9 @@ from hal.engine.memory import Engine
 from hal.engine.queue import Queue, issue
 from hal.engine.spec import Bounded, TensorSpec
 from hal.engine.storage import Storage, View
+from hal.engine.strided import StridedView
 from hal.errors import CorruptDataError
-from hal.plugin import Export, Kind
+from hal.plugin import Export, Kind, reach_of
 from hal.tree.arrays import Shape
 
 
@@ -52,6 +54,11 @@ class Arrival:
     ) -> None:
         self._name, self._offset = name, offset
         sizes = [size if size >= 0 else Bounded(~size) for size in shape]
+        self._strides: Shape | None = None
+        if isinstance(order, dict):
+            self._strides, order = tuple(map(operator.index, order["strides"])), "C"
+            if len(self._strides) != len(shape) or min(shape) < 1 or not dtype.itemsize:
+                raise ValueError("a tensor's strides do not suit its shape")
         self._spec = spec = TensorSpec(sizes, dtype, kind, order or "C")
         self._is_plain = is_plain(spec)
 
@@ -62,11 +69,15 @@ class Arrival:
         offset, spec = self._offset, self._spec
         block = None if source is None else source.block_on(inner_of(device))
         storage = Storage(inner_of(device), spec.kind, block)
-        if self._is_plain:
+        if (strides := self._strides) is not None:
+            start, stop = reach_of(0, spec.dtype, spec.bounds, strides)
+            view: View = StridedView(storage, offset - start, spec.dtype, spec.bounds, strides)
+        elif self._is_plain:
             view = View(storage, offset, spec.dtype, spec.shape)  # type: ignore[arg-type]
         else:
             view = view_for(storage, offset, spec)
-        if offset < 0 or offset + view.nbytes > (0 if block is None else block.nbytes):
+        nbytes = view.nbytes if strides is None else stop - start
+        if offset < 0 or offset + nbytes > (0 if block is None else block.nbytes):
             raise CorruptDataError("A tensor that arrived lies outside its memory.")
         return Tensor(device, view)
 
@@ -127,10 +138,12 @@ def copies_of(tensors: list[Tensor]) -> list[Tensor]:
     """Copy tensors into their devices' own memory, and wait, so that their sender may go on."""
     copies = []
     for tensor in tensors:
-        engine, spec, nbytes = inner_of(tensor.device), tensor.spec, tensor.nbytes
-        block = engine.allocate(nbytes, spec.kind) if nbytes else None
-        copies.append(Tensor(tensor.device, view_for(Storage(engine, spec.kind, block), 0, spec)))
-        if block is not None and (source := inner_of(tensor).span()):
+        view = inner_of(tensor)
+        engine, kind, source = view.storage.engine, view.storage.kind, view.span()
+        block = None if source is None else engine.allocate(source.nbytes, kind)
+        offset = 0 if source is None else view.offset - source.start
+        copies.append(Tensor(tensor.device, view.at(Storage(engine, kind, block), offset)))
+        if block is not None and source is not None:
             with engine.lock:
                 engine.check_open()
                 copy_now(engine, source, block.whole())

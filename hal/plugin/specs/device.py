@@ -6,7 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hal.plugin.handles import Binding, Bytes, DeviceInfo, Export, Kind, Limits, Memory, Region
+from hal.plugin.handles import (
+    Binding,
+    Bytes,
+    DeviceInfo,
+    Export,
+    Items,
+    Kind,
+    Limits,
+    Memory,
+    Region,
+)
 from hal.plugin.marks import hookspec
 
 if TYPE_CHECKING:
@@ -24,7 +34,7 @@ SETS = (
 )
 #: These come from the backend that has the first set, or from none: the core does without them.
 OPTIONAL = (
-    *("kernel", "launch", "capture", "replay", "stamp", "elapsed"),
+    *("kernel", "launch", "dispatch", "copy_items", "capture", "replay", "stamp", "elapsed"),
     *("flush", "invalidate", "register", "layout", "borrow", "outside", "check"),
     *("native_memory", "native_stream", "borrow_stream"),
     *("export", "import", "export_event", "import_event"),
@@ -126,6 +136,18 @@ class DeviceSpecs:
         The core makes every other fill out of copies.
         """
 
+    @hookspec
+    def hal_copy_items(self, stream: Any, source: Items, target: Items) -> None:
+        """Queue a copy of each item, converted as NumPy's `astype` would, and touch nothing else.
+
+        Both dtypes are among the device's `Limits.item_types`, and both sides have one shape, of
+        one to six axes. They have no byte in common, and each reaches over less than 2 GiB and
+        than `max_binding_bytes`. The source's strides may be 0 or negative. The target's are
+        positive, and its last is its least. The source's least is its last, or its last but one.
+
+        Without this hook, the core copies regions, or goes through the host.
+        """
+
     # Barrier
 
     @hookspec
@@ -225,6 +247,10 @@ class DeviceSpecs:
     def hal_kernel(self, program: "Program") -> Any:
         """Return a kernel. `program.form` is one of the backend's `kernel_forms`.
 
+        Or it is "slang": source text for its `slang_target`, with a function `hal_main`. That takes
+        one block of bytes: each tensor's address and size in bytes, as two uint64, and then the
+        scalars, as the interface packs them. docs/backends.md has the rest.
+
         Raises ValueError if it does not compile, or asks for more than the device has. If it is
         `Reflected`, a launch that does not fit it is refused before it is queued.
         """
@@ -244,13 +270,29 @@ class DeviceSpecs:
         tensors that are read come first. An empty tensor has a size of 0, and one byte to point at.
         """
 
+    @hookspec
+    def hal_dispatch(
+        self,
+        stream: Any,
+        kernel: Any,
+        size: tuple[int, int, int] | Binding,
+        bindings: Sequence[Binding],
+        scalars: Sequence[Any],
+        shared_bytes: int,
+    ) -> None:
+        """Like `hal_launch`, for a launch that uses one of two of the device's `Limits.features`.
+
+        With "indirect_launch", `size` may be a tensor of three uint32, which count the workgroups
+        when the launch runs. With "dynamic_shared_memory", each workgroup gets `shared_bytes` more.
+        """
+
     # Replay. Without these, the core queues a capture's commands again, one by one.
 
     @hookspec
     def hal_capture(self, record: Callable[[Any], None]) -> Any:
         """Call `record` with a stream that runs nothing, and return a recording of its commands.
 
-        They are copies, fills, launches and barriers.
+        They are copies, fills, launches and barriers, by any of the hooks for those.
         """
 
     @hookspec

@@ -120,3 +120,24 @@ def test_a_bad_launch_is_refused_and_harms_nothing(device, backend, kernels, arg
         eval(f"s.launch({arguments})", {**names, "twin": twin})
     stream.launch(kernels["step"], 4, writes=tensor, scalars=[1])
     assert set(tensor.numpy(stream=stream)) == {1}
+
+
+def test_a_launch_takes_views_with_strides_and_leaves_what_is_between_them(device, kernels):
+    array = np.arange(48, dtype="u4").reshape(6, 8)
+    tensor = device.put(array)
+    (a, b, out), expected = ([t[:4, 1::2], t[::-1][:4, :4].T, t[2:, ::2]] for t in (tensor, array))
+    device.stream().launch(kernels["add"], 16, reads=[a, b], writes=out, scalars=[3])
+    a, b, out = expected
+    out[...] = a * 3 + b
+    assert_same(tensor.numpy(), array)
+
+
+def test_a_launch_counts_workgroups_from_a_number_or_a_tensor(device, kernels):
+    kernel, tensor = kernels["coordinates"], device.zeros((2, 2, 4), "u4")
+    if kernel.workgroup is None and kernel.form != "python":
+        pytest.skip("its kernel has no workgroup of a fixed size")
+    counts = [-(-size // each) for size, each in zip((4, 2, 2), kernel.workgroup or (1, 1, 1))]
+    for groups in (counts, device.put(np.array(counts, "u4")), device.zeros(1, "u4")):
+        tensor.fill(0)
+        device.stream().launch(kernel, groups=groups, writes=tensor, scalars=(4, 2, 2))
+        assert tensor[1, 1, 3].item() == (10103 if len(groups) == 3 else 0)

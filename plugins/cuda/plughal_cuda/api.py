@@ -30,6 +30,10 @@ class Properties(NamedTuple):
     #: The compute capability, such as 90.
     architecture: int
     max_grid: tuple[int, int, int]
+    max_block: tuple[int, int, int]
+    max_threads: int
+    max_shared_bytes: int
+    warp: int
 
 
 #: Kept, since asking again fails once any GPU has.
@@ -71,6 +75,10 @@ def list_gpus() -> list[Properties]:
             each["totalGlobalMem"],
             10 * each["major"] + each["minor"],
             each["maxGridSize"],
+            each["maxThreadsDim"],
+            each["maxThreadsPerBlock"],
+            each["sharedMemPerBlockOptin"],
+            each["warpSize"],
         )
         for each in found
     ]
@@ -217,16 +225,33 @@ class Gpu:
     def function(self, module: int, name: str) -> int:
         return self._call("load a kernel", driver.moduleGetFunction, module, name)
 
-    def max_threads(self, function: int) -> int:
-        attribute = driver.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK
-        return self._call("load a kernel", driver.funcGetAttribute, attribute, function)
+    def needs_of(self, function: int) -> tuple[int, int]:
+        """The most threads in a block of it, and the shared memory that it declares."""
+        threads, shared_bytes = (
+            self._call("load a kernel", driver.funcGetAttribute, attribute, function)
+            for attribute in (
+                driver.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
+                driver.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
+            )
+        )
+        return threads, shared_bytes
+
+    def allow_shared_bytes(self, function: int, nbytes: int) -> None:
+        attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        self._call("launch", driver.funcSetAttribute, function, attribute, nbytes)
 
     def launch(
-        self, function: int, grid: list[int], block: tuple[int, ...], stream: int, parameters: int
+        self,
+        function: int,
+        grid: list[int],
+        block: tuple[int, ...],
+        shared: int,
+        stream: int,
+        parameters: int,
     ) -> None:
         (x, y, z), (i, j, k) = grid, block
         self._call(
-            "launch", driver.launchKernel, function, x, y, z, i, j, k, 0, stream, parameters, 0
+            "launch", driver.launchKernel, function, x, y, z, i, j, k, shared, stream, parameters, 0
         )
 
     def capture(self, stream: int, record: Callable[[], None]) -> int:

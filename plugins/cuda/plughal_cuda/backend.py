@@ -15,14 +15,16 @@ from hal.plugin import (
     Bytes,
     DeviceInfo,
     Export,
+    Items,
     Kind,
     Limits,
     Program,
     Region,
+    Source,
     concurrent,
     hookimpl,
 )
-from plughal_cuda import errors, exchange, memory
+from plughal_cuda import errors, exchange, items, memory
 from plughal_cuda.events import Event, Events, WholeGpu
 from plughal_cuda.memory import Allocation
 
@@ -36,6 +38,13 @@ _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 _MOST_THREADS = 1 << 20
 #: CuPy has no batched copy, so a kernel does this many small regions sooner than a loop would.
 _MANY_REGIONS, _SMALL_BYTES, _REGIONS_A_LAUNCH = 8, 64 << 10, 128
+_PARAMETER_BYTES = 4096
+#: Each feature, and the first compute capability that has it.
+_FEATURES = dict.fromkeys(
+    ("addresses", "atomic_float_add", "atomic_int64", "barriers", "dynamic_shared_memory"), 0
+)
+_FEATURES |= dict.fromkeys(("float64", "int8", "int16", "int64", "subgroups"), 0)
+_FEATURES |= {"float16": 53, "integer_dot_product": 61, "cooperative_matrix": 70}
 
 
 class Handle(NamedTuple):
@@ -51,6 +60,8 @@ class CudaBackend(Backend):
     api_version = 1
     priority = 20
     kernel_forms = ("cuda",)
+    slang_target = "cuda"
+    preprocesses = True
     has_peers = True
 
     @hookimpl
@@ -76,8 +87,20 @@ class CudaBackend(Backend):
         self._events = Events(self._gpu)
         self._builtins: dict[str, Kernel] = {}
         self._peers = {info.index}
-        device = _DLPACK_CUDA, info.index
-        return Limits(max_workgroups=self._properties.max_grid, dlpack_device=device)
+        gpu = self._properties
+        return Limits(
+            max_workgroups=gpu.max_grid,
+            max_workgroup_size=gpu.max_block,
+            max_workgroup_invocations=gpu.max_threads,
+            max_shared_bytes=gpu.max_shared_bytes,
+            max_scalar_bytes=_PARAMETER_BYTES,
+            subgroup_size=gpu.warp,
+            features=frozenset(
+                name for name, since in _FEATURES.items() if gpu.architecture >= since
+            ),
+            item_types=items.ITEM_TYPES,
+            dlpack_device=(_DLPACK_CUDA, info.index),
+        )
 
     @hookimpl
     def hal_close(self) -> None:
@@ -178,6 +201,11 @@ class CudaBackend(Backend):
             self._run_builtin("hal_fill", stream, nbytes // 4, 1, (address, 0, nbytes // 4, word))
 
     @hookimpl
+    def hal_copy_items(self, stream: Handle, source: Items, target: Items) -> None:
+        kernel = self._builtin("hal_copy_items", "items.cu")
+        kernel.launch(stream.value, *items.launch_for(source, target))
+
+    @hookimpl
     def hal_barrier(self, stream: Handle) -> None:
         """A stream runs its commands in order."""
 
@@ -213,9 +241,15 @@ class CudaBackend(Backend):
     @hookimpl
     @concurrent
     def hal_kernel(self, program: Program) -> Kernel:
-        if not isinstance(program.code, str):
-            raise TypeError(f"cuda must be source text, not {type(program.code).__name__}.")
-        return self._build(program.code, program.entry, is_builtin=False)
+        if program.source is not None:
+            return self._build(program.source, program.entry, is_builtin=False)
+        from plughal_cuda.compiler import compile_kernel
+        from plughal_cuda.kernels import SlangKernel
+
+        assert program.interface is not None
+        source = Source(text=program.code, name="slang.cu")
+        compiled = compile_kernel(source, "hal_main", self._properties.architecture)
+        return SlangKernel(self._gpu, compiled, program.interface)
 
     @hookimpl
     def hal_launch(
@@ -226,10 +260,19 @@ class CudaBackend(Backend):
         bindings: Sequence[Binding],
         scalars: Sequence[Any],
     ) -> None:
-        values: list[Any] = []
-        for binding, buffer in zip(bindings, kernel.interface.buffers):
-            values += (binding[0].address or 0) + binding[1], binding[2] // buffer.stride
-        kernel.launch(stream.value, size, [*values, *scalars])
+        kernel.launch(stream.value, size, kernel.values_for(bindings, scalars))
+
+    @hookimpl
+    def hal_dispatch(
+        self,
+        stream: Handle,
+        kernel: Kernel,
+        size: tuple[int, int, int],
+        bindings: Sequence[Binding],
+        scalars: Sequence[Any],
+        shared_bytes: int,
+    ) -> None:
+        kernel.launch(stream.value, size, kernel.values_for(bindings, scalars), shared_bytes)
 
     @hookimpl
     def hal_capture(self, record: Callable[[Handle], None]) -> Handle:
@@ -244,26 +287,25 @@ class CudaBackend(Backend):
     def hal_replay(self, stream: Handle, recording: Handle) -> None:
         self._gpu.replay(recording.value, stream.value)
 
-    def _build(self, source: str, entry: str | None, is_builtin: bool) -> Kernel:
+    def _build(self, source: Source, entry: str | None, is_builtin: bool) -> Kernel:
         from plughal_cuda.compiler import compile_kernel, only_kernel
-        from plughal_cuda.kernels import Kernel
+        from plughal_cuda.kernels import CudaKernel
 
-        entry = entry or only_kernel(source)
-        return Kernel(
-            self._gpu,
-            compile_kernel(source, entry, self._properties.architecture),
-            entry,
-            is_builtin,
-        )
+        entry = entry or only_kernel(source.text)
+        compiled = compile_kernel(source, entry, self._properties.architecture)
+        return CudaKernel(self._gpu, compiled, entry, is_builtin)
 
     def _run_builtin(
         self, name: str, stream: Handle, threads: int, rows: int, values: Sequence[Any]
     ) -> None:
+        self._builtin(name).launch(stream.value, (min(threads, _MOST_THREADS), rows, 1), values)
+
+    def _builtin(self, name: str, file: str = "builtin.cu") -> Kernel:
         if name not in self._builtins:
             from plughal_cuda.compiler import packaged
 
-            self._builtins[name] = self._build(packaged("builtin.cu"), name, is_builtin=True)
-        self._builtins[name].launch(stream.value, (min(threads, _MOST_THREADS), rows, 1), values)
+            self._builtins[name] = self._build(Source(text=packaged(file), name=file), name, True)
+        return self._builtins[name]
 
 
 def _stream_number(native: Any, gpu: int) -> int:

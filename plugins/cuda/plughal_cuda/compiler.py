@@ -1,20 +1,15 @@
 """From CUDA C to an image and a description of its parameters, through a cache on disk."""
 
-import contextlib
 import functools
-import hashlib
-import logging
 import os
 import re
-import tempfile
 from importlib import resources
-from pathlib import Path
 from typing import NamedTuple
 
 from hal.errors import BackendUnavailableError
+from hal.plugin import KernelCache, Source
 from plughal_cuda import api, errors
 
-_log = logging.getLogger("hal.cuda")
 _COMMENTS = re.compile(r"//[^\n]*|/\*.*?\*/", re.S)
 _ATTRIBUTES = re.compile(r"\b__\w+__\s*\((?:[^()]|\([^()]*\))*\)")
 _KERNELS = re.compile(r"\b__global__\b[\w\s]*?(\w+)\s*\(")
@@ -25,7 +20,6 @@ _POSTLUDE = """
 #endif
 using hal_block = hal::detail::block<HAL_BLOCK>;
 """
-_DIGEST_BYTES = 32
 
 
 class Compiled(NamedTuple):
@@ -36,14 +30,20 @@ class Compiled(NamedTuple):
     block: tuple[int, int, int] | None
     #: A code for each parameter, as prelude.cuh defines it.
     parameters: list[int]
+    #: Each parameter's name, or None where the source does not spell it out.
+    names: list[str | None]
 
 
 def packaged(name: str) -> str:
     return resources.files("plughal_cuda").joinpath(name).read_text()
 
 
+def _bare(source: str) -> str:
+    return _ATTRIBUTES.sub(" ", _COMMENTS.sub(" ", source))
+
+
 def only_kernel(source: str) -> str:
-    names = set(_KERNELS.findall(_ATTRIBUTES.sub(" ", _COMMENTS.sub(" ", source))))
+    names = set(_KERNELS.findall(_bare(source)))
     if len(names) != 1:
         found = ", ".join(sorted(names)) or "none that is written out"
         raise ValueError(
@@ -53,9 +53,23 @@ def only_kernel(source: str) -> str:
     return str(names.pop())
 
 
-def compile_kernel(source: str, entry: str, architecture: int) -> Compiled:
-    if "\0" in source + entry:
-        raise ValueError("The CUDA source has a NUL in it. Give text, not a compiled image.")
+def _parameter_names(source: str, entry: str, count: int) -> list[str | None]:
+    """The compiler reports only their types."""
+    name = re.escape(entry.partition("<")[0].rpartition("::")[2].strip())
+    for listed in re.findall(
+        rf"\b__global__\b[\w\s]*?\b{name}\s*\(([^(){{}};#]*)\)\s*{{", _bare(source)
+    ):
+        while (simpler := re.sub(r"<[^<>]*>|\[[^\]]*\]|=[^,<]*", " ", listed)) != listed:
+            listed = simpler
+        if len(parts := listed.split(",")) == count:
+            found = [re.search(r"\w[\s*&]+(\w+)\s*$", part) for part in parts]
+            return [each and each[1] for each in found]
+    return [None] * count
+
+
+def compile_kernel(source: Source, entry: str, architecture: int) -> Compiled:
+    if "\0" in entry:
+        raise ValueError("The entry point's name has a NUL in it.")
     version, supported = api.compiler_version()
     target = max((each for each in supported if each <= architecture), default=None)
     if target is None:
@@ -67,21 +81,27 @@ def compile_kernel(source: str, entry: str, architecture: int) -> Compiled:
         f"--gpu-architecture={'compute' if as_ptx else 'sm'}_{target}",
         "--std=c++17",
         "--no-source-include",  # or the working directory would decide what a header is
-        *(f"--include-path={folder}" for folder in _header_folders()),
+        *(f"--include-path={folder}" for folder in (*source.include, *_header_folders())),
     ]
-    source = source.removeprefix("\ufeff")
-    text = f'{packaged("prelude.cuh")}#line 1 "kernel.cu"\n{source}\n{_POSTLUDE}'
+    macros = "".join(f"#define {name} {value}\n" for name, value in source.macros)
+    file = source.name.replace("\\", "\\\\").replace('"', '\\"').replace("\n", " ")
+    text = f'{packaged("prelude.cuh")}{macros}#line 1 "{file}"\n{source.text}\n{_POSTLUDE}'
     parameters = f"decltype(hal::detail::parameters(&{entry}))"
     expressions = [f"&{entry}", f"&hal::detail::described<hal_block, {parameters}>"]
-    key = hashlib.sha256(repr((version, options, text, expressions)).encode()).hexdigest()
-    if (content := _recall(key)) is None:
+
+    def make() -> bytes:
         image, names = api.compile_program(text, options, expressions, as_ptx)
-        _keep(key, content := b"\n".join([*map(str.encode, names), image]))
+        return b"\n".join([*map(str.encode, names), image])
+
+    cache = KernelCache("cuda", os.environ.get("HAL_CUDA_CACHE", "").strip() or None)
+    content = cache.get((version, options, text, expressions), make, source)
     symbol, description, image = content.split(b"\n", 2)
     # In a mangled name, a long long is Lx, n for a minus, its digits and E.
     numbers = [int(n.replace(b"n", b"-")) for n in re.findall(rb"Lx(n?\d+)E", description)]
     x, y, z, *codes = numbers
-    return Compiled(image, symbol.decode(), None if (x, y, z) == (0, 1, 1) else (x, y, z), codes)
+    block = None if (x, y, z) == (0, 1, 1) else (x, y, z)
+    names = _parameter_names(source.text, entry, len(codes))
+    return Compiled(image, symbol.decode(), block, codes, names)
 
 
 @functools.cache
@@ -94,31 +114,3 @@ def _header_folders() -> list[str]:
         for name in ("cudart", "cccl")
         if (found := pathfinder.find_nvidia_header_directory(name))
     ]
-
-
-def _cache_folder() -> Path:
-    if named := os.environ.get("HAL_CUDA_CACHE", "").strip():
-        return Path(os.path.expanduser(named))
-    home = os.environ.get("XDG_CACHE_HOME", "").strip() or os.path.expanduser("~/.cache")
-    return Path(home, "plughal", "cuda")
-
-
-def _recall(key: str) -> bytes | None:
-    """A driver may crash on a damaged image, so each file starts with its content's hash."""
-    with contextlib.suppress(OSError):
-        stored = (_cache_folder() / key).read_bytes()
-        if hashlib.sha256(content := stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
-            return content
-    return None
-
-
-def _keep(key: str, content: bytes) -> None:
-    folder = _cache_folder()
-    try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            draft = Path(scratch, key)
-            draft.write_bytes(hashlib.sha256(content).digest() + content)
-            draft.replace(folder / key)
-    except OSError as error:
-        _log.info("Not caching a kernel: %s. Set HAL_CUDA_CACHE to another folder.", error)

@@ -34,7 +34,8 @@ template <> constexpr char kind<unsigned> = 'u';
 template <> constexpr char kind<unsigned long> = 'u';
 template <> constexpr char kind<unsigned long long> = 'u';
 
-// From the top: the size (32 bits), the alignment (16), NumPy's kind (8), const (4), the form (4).
+// From the top: the size (32 bits), the alignment (16), NumPy's kind (8), a count (3), const (1)
+// and the form (4). A vector that is given by value has its numbers' type, and their count.
 template <int Form, class T, bool Const = false> struct item {
     static constexpr long long code =
         sizeof(T) << 32 | alignof(T) << 16 | kind<T> << 8 | Const << 4 | Form;
@@ -50,6 +51,20 @@ template <class T> struct parameter : item<0, T> {};
 template <class T> struct parameter<T*> : item<1, T> {};
 template <class T> struct parameter<T* __restrict__> : item<1, T> {};
 template <class T> struct parameter<span<T>> : item<2, T> {};
+
+template <class T, int Count> struct vector {
+    static constexpr long long code = item<0, T>::code | Count << 5;
+};
+#define HAL_VECTORS(name, T) \
+    template <> struct parameter<name##2> : vector<T, 2> {}; \
+    template <> struct parameter<name##3> : vector<T, 3> {}; \
+    template <> struct parameter<name##4> : vector<T, 4> {};
+HAL_VECTORS(char, signed char) HAL_VECTORS(uchar, unsigned char)
+HAL_VECTORS(short, short) HAL_VECTORS(ushort, unsigned short)
+HAL_VECTORS(int, int) HAL_VECTORS(uint, unsigned) HAL_VECTORS(float, float)
+template <> struct parameter<double2> : vector<double, 2> {};
+template <> struct parameter<double3> : vector<double, 3> {};
+#undef HAL_VECTORS
 
 template <class... Parameters>
 __device__ numbers<parameter<Parameters>::code...> parameters(void (*)(Parameters...));

@@ -12,3 +12,4 @@ class ShmBackend(DeviceHooks, ExchangeHooks, ChannelHooks, StoreHooks, BoardHook
     api_version = 1
     is_host = True
     kernel_forms = ("python",)
+    slang_target = "cpp"

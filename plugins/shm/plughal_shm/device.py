@@ -15,6 +15,7 @@ from hal.plugin import (
     Binding,
     Bytes,
     DeviceInfo,
+    Items,
     Kind,
     Limits,
     Memory,
@@ -24,14 +25,20 @@ from hal.plugin import (
 )
 from plughal_shm import system
 from plughal_shm.exchange import allocate_shared, copy_at_fork
+from plughal_shm.functions import Function
 from plughal_shm.headroom import check_headroom, untouched
+from plughal_shm.items import FEW_ITEMS, ITEM_TYPES, copy_items
 from plughal_shm.streams import Recording, Stream
 
 if TYPE_CHECKING:
     from hal.plugin import Program
+    from plughal_shm.built import Built
 
 _ALIGNMENT = 64
 _DLPACK_CPU = 1, 0
+_FEATURES = frozenset(
+    ("addresses", "float16", "float64", "indirect_launch", "int8", "int16", "int64")
+)
 _HUGE_PAGE = 2 << 20
 _MADV_HUGEPAGE = 14
 #: A smaller copy or fill on an idle stream runs in the caller's thread.
@@ -51,7 +58,7 @@ class DeviceHooks:
     @hookimpl
     def hal_open(self, info: DeviceInfo) -> Limits:
         self._is_open = True
-        return Limits(dlpack_device=_DLPACK_CPU)
+        return Limits(features=_FEATURES, item_types=ITEM_TYPES, dlpack_device=_DLPACK_CPU)
 
     @hookimpl
     def hal_close(self) -> None:
@@ -113,6 +120,11 @@ class DeviceHooks:
         stream.run(functools.partial(words.fill, word), nbytes < _BRIEF_BYTES)
 
     @hookimpl
+    def hal_copy_items(self, stream: Stream, source: Items, target: Items) -> None:
+        work = functools.partial(copy_items, source, target)
+        stream.run(work, math.prod(target.shape) < FEW_ITEMS)
+
+    @hookimpl
     def hal_barrier(self, stream: Stream) -> None:
         pass
 
@@ -155,26 +167,32 @@ class DeviceHooks:
 
     @hookimpl
     @concurrent
-    def hal_kernel(self, program: "Program") -> Any:
-        return program.code
+    def hal_kernel(self, program: "Program") -> "Function | Built":
+        if program.interface is None:
+            return Function(program.code)
+        from plughal_shm.built import Built
+
+        return Built(program.code, program.interface)
 
     @hookimpl
     def hal_launch(
+        self, stream: Stream, kernel: Any, size: Any, bindings: Sequence[Binding], scalars: Any
+    ) -> None:
+        # However small its tensors are, there is no telling how long a kernel takes.
+        work = functools.partial(kernel.run, size, kernel.pack(bindings, scalars), bindings)
+        stream.run(work, is_brief=False, is_repeatable=False)
+
+    @hookimpl
+    def hal_dispatch(
         self,
         stream: Stream,
-        kernel: Callable[..., object],
-        size: tuple[int, int, int],
+        kernel: Any,
+        size: Any,
         bindings: Sequence[Binding],
-        scalars: Sequence[Any],
+        scalars: Any,
+        shared_bytes: int,
     ) -> None:
-        arrays = []
-        for memory, offset, _, dtype, shape, strides, written in bindings:
-            arrays.append(array := np.ndarray(shape, dtype, memory.view, offset, strides))
-            if not written:
-                array.flags.writeable = False
-        # However small its tensors are, there is no telling how long a function takes.
-        work = functools.partial(kernel, *arrays, *scalars)
-        stream.run(work, is_brief=False, is_repeatable=False)
+        self.hal_launch(stream, kernel, size, bindings, scalars)
 
     @hookimpl
     def hal_capture(self, record: Callable[[Recording], None]) -> Recording:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,6 +12,7 @@ from hal.plugin import (
     Bytes,
     DeviceInfo,
     Export,
+    Items,
     Kind,
     Limits,
     Program,
@@ -22,7 +24,7 @@ from plughal_vulkan.memory_types import candidates
 from plughal_vulkan.settings import is_on
 
 if TYPE_CHECKING:
-    from plughal_vulkan.kernels import Kernel, SetLayout
+    from plughal_vulkan.kernels import Kernel, Layouts
     from plughal_vulkan.memory import Allocation
     from plughal_vulkan.stamps import Stamp
     from plughal_vulkan.streams import Recording, Stream
@@ -73,23 +75,35 @@ class VulkanBackend(Backend):
     @hookimpl
     def hal_open(self, info: DeviceInfo) -> Limits:
         from plughal_vulkan.device import Device
+        from plughal_vulkan.items import ItemCopier, item_types
         from plughal_vulkan.stamps import Stamps
 
         adapter = self._adapters[info.index]
         self._staged = is_on("HAL_VULKAN_STAGING") or adapter.is_discrete
         self._device = Device(adapter)
         self._stamps = Stamps(self._device)
-        self._layouts: dict[tuple[int, ...], SetLayout] = {}
-        x, y, z = adapter.limits.maxComputeWorkGroupCount
+        self._layouts: Layouts = {}
+        self._items = ItemCopier(self._device, self._layouts)
+        limits = adapter.limits
         return Limits(
-            alignment=adapter.limits.minStorageBufferOffsetAlignment,
+            alignment=limits.minStorageBufferOffsetAlignment,
             size_step=4,  # AMD's drivers round a binding's range up to whole words
-            max_binding_bytes=adapter.limits.maxStorageBufferRange,
-            max_workgroups=(x, y, z),
+            max_binding_bytes=limits.maxStorageBufferRange,
+            max_workgroups=tuple(limits.maxComputeWorkGroupCount),
+            max_workgroup_size=tuple(limits.maxComputeWorkGroupSize),
+            max_workgroup_invocations=limits.maxComputeWorkGroupInvocations,
+            max_shared_bytes=limits.maxComputeSharedMemorySize,
+            max_scalar_bytes=limits.maxPushConstantsSize,
+            uniform_alignment=limits.minUniformBufferOffsetAlignment,
+            subgroup_size=adapter.more.subgroupSize,
+            features=self._device.features.names,
+            item_types=item_types(self._device),
         )
 
     @hookimpl
     def hal_close(self) -> None:
+        self._device.quiesce()
+        self._items.close()
         self._device.close()
 
     @hookimpl
@@ -161,6 +175,11 @@ class VulkanBackend(Backend):
         stream.add(nbytes)
 
     @hookimpl
+    def hal_copy_items(self, stream: Stream, source: Items, target: Items) -> None:
+        self._items.copy(stream.batch(), source, target)
+        stream.add(math.prod(target.shape) * _INVOCATION_BYTES)
+
+    @hookimpl
     def hal_barrier(self, stream: Stream) -> None:
         stream.batch().barrier()
 
@@ -200,7 +219,8 @@ class VulkanBackend(Backend):
     def hal_kernel(self, program: Program) -> Kernel:
         from plughal_vulkan.kernels import Kernel
 
-        return Kernel(self._device, program, self._layouts)
+        assert program.interface is not None
+        return Kernel(self._device, program.code, program.interface, self._layouts)
 
     @hookimpl
     def hal_launch(
@@ -213,6 +233,19 @@ class VulkanBackend(Backend):
     ) -> None:
         stream.batch().launch(kernel, size, bindings, scalars)
         stream.add(size[0] * size[1] * size[2] * _INVOCATION_BYTES)
+
+    @hookimpl
+    def hal_dispatch(
+        self,
+        stream: Stream,
+        kernel: Kernel,
+        size: Binding,
+        bindings: Sequence[Binding],
+        scalars: Sequence[Any],
+        shared_bytes: int,
+    ) -> None:
+        stream.batch().launch(kernel, size, bindings, scalars)
+        stream.add(0)
 
     @hookimpl
     def hal_capture(self, record: Callable[[Recording], None]) -> Recording:

@@ -4,16 +4,25 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from hal.plugin import Region
+from hal.plugin import Binding, Region
 from plughal_vulkan.api import NULL, check, ffi, lib, struct, vk
 from plughal_vulkan.device import Device
-from plughal_vulkan.kernels import COMPUTE, STORAGE_BUFFER, Kernel, SetLayout
+from plughal_vulkan.kernels import COMPUTE, STORAGE_BUFFER, UNIFORM_BUFFER, Kernel, SetLayout
 from plughal_vulkan.memory import Allocation
 
-_STAGES = vk.VK_PIPELINE_STAGE_TRANSFER_BIT | vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
+_STAGES = (
+    vk.VK_PIPELINE_STAGE_DRAW_INDIRECT_BIT
+    | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
+    | vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
+)
 _HOST_STAGE = vk.VK_PIPELINE_STAGE_HOST_BIT
 _WRITES = vk.VK_ACCESS_TRANSFER_WRITE_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT
-_READS = vk.VK_ACCESS_TRANSFER_READ_BIT | vk.VK_ACCESS_SHADER_READ_BIT
+_READS = (
+    vk.VK_ACCESS_TRANSFER_READ_BIT
+    | vk.VK_ACCESS_SHADER_READ_BIT
+    | vk.VK_ACCESS_UNIFORM_READ_BIT
+    | vk.VK_ACCESS_INDIRECT_COMMAND_READ_BIT
+)
 _BETWEEN = struct("VkMemoryBarrier", srcAccessMask=_WRITES, dstAccessMask=_READS | _WRITES)
 _TO_HOST = struct(
     "VkMemoryBarrier",
@@ -88,7 +97,7 @@ class Batch:
     def launch(
         self,
         kernel: Kernel,
-        size: tuple[int, int, int],
+        size: Any,
         bindings: Sequence[Any],
         scalars: Sequence[Any],
     ) -> None:
@@ -103,6 +112,9 @@ class Batch:
         if (constants := kernel.pack(*scalars)) != self._constants:
             self._constants = constants
             lib.vkCmdPushConstants(handle, kernel.layout, COMPUTE, 0, kernel.push_bytes, constants)
+        if type(size) is Binding:
+            lib.vkCmdDispatchIndirect(handle, size[0].buffer, size[1])  # type: ignore[attr-defined]
+            return
         (x, y, z), (width, height, depth) = size, kernel.workgroup
         lib.vkCmdDispatch(handle, -(-x // width), -(-y // height), -(-z // depth))
 
@@ -116,7 +128,7 @@ class Batch:
             buffers, writes = layout.buffers, layout.writes
             for index, (memory, offset, nbytes, *_) in enumerate(bindings):
                 if nbytes or "nullDescriptor" not in self._device.features.enabled:
-                    buffers[index] = memory.buffer, offset, nbytes or 1
+                    buffers[index] = memory.buffer, offset, min(nbytes or 1, layout.ranges[index])
                 else:
                     buffers[index] = NULL, 0, _WHOLE_SIZE
                 writes[index].dstSet = chosen[0]
@@ -128,10 +140,12 @@ class Batch:
         device = self._device
         if not self._sets_left or self._buffers_left < layout.count:
             buffers = max(_BUFFERS_PER_POOL, layout.count)
-            sizes = ffi.new("VkDescriptorPoolSize *", (STORAGE_BUFFER, buffers))
+            sizes = ffi.new(
+                "VkDescriptorPoolSize[]", [(STORAGE_BUFFER, buffers), (UNIFORM_BUFFER, buffers)]
+            )
             self._pools.append(
                 device.make(
-                    "DescriptorPool", maxSets=_SETS_PER_POOL, poolSizeCount=1, pPoolSizes=sizes
+                    "DescriptorPool", maxSets=_SETS_PER_POOL, poolSizeCount=2, pPoolSizes=sizes
                 )
             )
             self._sets_left, self._buffers_left = _SETS_PER_POOL, buffers

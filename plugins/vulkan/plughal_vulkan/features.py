@@ -24,11 +24,15 @@ _FEATURES = {
     5345: "vulkanMemoryModel",
     5346: "vulkanMemoryModelDeviceScope",
     5347: "bufferDeviceAddress",
+    **dict.fromkeys((6016, 6017, 6018, 6019), "shaderIntegerDotProduct"),
+    6022: "cooperativeMatrix",
     6033: "shaderBufferFloat32AtomicAdd",
 }
 _ALSO = (
     "timelineSemaphore",
     "scalarBlockLayout",
+    "uniformBufferStandardLayout",
+    "maintenance4",  # for a workgroup's size that is given by constants' ids
     "nullDescriptor",
     "shaderSharedFloat32AtomicAdd",
     "shaderSharedInt64Atomics",
@@ -37,6 +41,19 @@ _ALSO = (
     "robustBufferAccess",
     "robustBufferAccess2",
 )
+#: What `Device.features` calls some of them.
+_NAMES = {
+    "bufferDeviceAddress": "addresses",
+    "cooperativeMatrix": "cooperative_matrix",
+    "shaderBufferFloat32AtomicAdd": "atomic_float_add",
+    "shaderBufferInt64Atomics": "atomic_int64",
+    "shaderFloat16": "float16",
+    "shaderFloat64": "float64",
+    "shaderInt8": "int8",
+    "shaderInt16": "int16",
+    "shaderInt64": "int64",
+    "shaderIntegerDotProduct": "integer_dot_product",
+}
 _MATRIX, _SHADER = 0, 1
 #: The subgroup capabilities, in the order of VkSubgroupFeatureFlagBits.
 _SUBGROUP = range(61, 69)
@@ -58,6 +75,15 @@ _EXTENSIONS = {
     "VK_EXT_shader_atomic_float": (
         "VkPhysicalDeviceShaderAtomicFloatFeaturesEXT",
         "SPV_EXT_shader_atomic_float_add",
+    ),
+    "VK_KHR_cooperative_matrix": (
+        "VkPhysicalDeviceCooperativeMatrixFeaturesKHR",
+        "SPV_KHR_cooperative_matrix",
+    ),
+    "VK_KHR_maintenance4": ("VkPhysicalDeviceMaintenance4Features", None),
+    "VK_KHR_shader_integer_dot_product": (
+        "VkPhysicalDeviceShaderIntegerDotProductFeatures",
+        "SPV_KHR_integer_dot_product",
     ),
     "VK_KHR_shader_non_semantic_info": (None, "SPV_KHR_non_semantic_info"),
 }
@@ -86,14 +112,19 @@ class Features:
             *(capability for capability, name in _FEATURES.items() if name in self.enabled),
             *(capability for bit, capability in enumerate(_SUBGROUP) if operations >> bit & 1),
         }
+        self.names = frozenset(_NAMES[name] for name in self.enabled if name in _NAMES).union(
+            ("barriers", "indirect_launch", "uniform_blocks"),
+            ["subgroups"] * self._capabilities.issuperset(_SUBGROUP[:5]),
+        )
         self._spirv_extensions: set[str | None] = set(_SPIRV_EXTENSIONS)
         self._spirv_extensions.update(_EXTENSIONS[name][1] for name in self.extensions)
 
     def lacking(self, capabilities: frozenset[int], extensions: frozenset[str]) -> list[str]:
-        return [
+        names = dict.fromkeys(
             _FEATURES.get(capability, f"SPIR-V capability {capability}")
             for capability in sorted(capabilities - self._capabilities)
-        ] + sorted(extensions - self._spirv_extensions)
+        )
+        return [*names, *sorted(extensions - self._spirv_extensions)]
 
 
 def _chain(extensions: list[str]) -> list[Any]:

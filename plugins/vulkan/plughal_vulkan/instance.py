@@ -44,6 +44,8 @@ class Adapter:
         self.limits = properties.limits
         #: 0 if host memory cannot be imported.
         self.host_alignment: int = host.minImportedHostPointerAlignment
+        #: A compiled pipeline is good only where this is the same.
+        self.compiler = self.name, properties.driverVersion, bytes(properties.pipelineCacheUUID)
         #: Memory passes only between devices for which this is the same.
         self.identity = bytes(self.more.deviceUUID) + bytes(self.more.driverUUID)
 

@@ -11,6 +11,7 @@ _SIZED, _PARAMETER, _MAX_THREADS = 4, 0x17, 0x05
 class Entry(NamedTuple):
     parameter_sizes: list
     max_threads: int
+    shared_bytes: int
 
 
 def entries(image):
@@ -21,13 +22,18 @@ def entries(image):
         struct.unpack_from("<3H", image, 58),
     )
     sections = [struct.unpack_from("<I20xQQ", image, table + n * size) for n in range(count)]
-    found = {}
+    named = {}
     for name_at, start, length in sections:
         at = sections[names][1] + name_at
-        name = image[at : image.index(0, at)].decode()
-        if name.startswith(_INFO):
-            found[name.removeprefix(_INFO)] = _entry(image[start : start + length])
-    return found
+        named[image[at : image.index(0, at)].decode()] = start, length
+    return {
+        name.removeprefix(_INFO): Entry(
+            *_entry(image[start : start + length]),
+            named.get(name.replace("info", "shared", 1), (0, 0))[1],
+        )
+        for name, (start, length) in named.items()
+        if name.startswith(_INFO)
+    }
 
 
 def _entry(info):
@@ -40,4 +46,4 @@ def _entry(info):
         elif attribute == _MAX_THREADS:
             max_threads = math.prod(struct.unpack_from("<3I", info, at + 4))
         at += 4 + (length if form == _SIZED else 0)
-    return Entry([sizes[ordinal] for ordinal in range(len(sizes))], max_threads)
+    return [sizes[ordinal] for ordinal in range(len(sizes))], max_threads

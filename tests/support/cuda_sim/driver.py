@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 
 from support.cuda_sim import cubin, launches
-from support.cuda_sim.machine import CONTEXT, StandIn, StatusError, Stream, flat
+from support.cuda_sim.machine import CONTEXT, MOST_SHARED_BYTES, StandIn, StatusError, Stream, flat
 
 _NOT_FOUND = 500
 _MAX_GRID, _MAX_BLOCK = ((1 << 31) - 1, 65535, 65535), (1024, 1024, 64)
@@ -24,6 +24,7 @@ class Function:
     gpu: int
     module: Module
     symbol: str
+    most_dynamic_bytes: int
 
 
 class CUDADriverError(StatusError):
@@ -33,6 +34,8 @@ class CUDADriverError(StatusError):
 class Driver(StandIn):
     CUDADriverError = _error = CUDADriverError
     CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK = 0
+    CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES = 1
+    CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 
     def get_build_version(self):
         return self._machine.build_version
@@ -68,21 +71,32 @@ class Driver(StandIn):
         found = self._machine.get(module, Module)
         if funcname not in found.entries:
             raise StatusError(_NOT_FOUND)
-        found.functions.append(self._machine.add(Function(found.gpu, found, funcname)))
+        room = (48 << 10) - found.entries[funcname].shared_bytes
+        found.functions.append(self._machine.add(Function(found.gpu, found, funcname, room)))
         return found.functions[-1]
 
     @flat
     def funcGetAttribute(self, attribute, f):
-        self._machine.require(attribute == 0, "only the most threads in a block is modelled")
+        self._machine.require(attribute in (0, 1), "that attribute is not modelled")
         function = self._machine.get(f, Function)
-        return function.module.entries[function.symbol].max_threads
+        entry = function.module.entries[function.symbol]
+        return entry.shared_bytes if attribute else entry.max_threads
+
+    @flat
+    def funcSetAttribute(self, f, attribute, value):
+        self._machine.require(attribute == 8, "only dynamic shared memory is modelled")
+        function = self._machine.get(f, Function)
+        total = value + function.module.entries[function.symbol].shared_bytes
+        self._machine.require(total <= MOST_SHARED_BYTES, "no block has so much shared memory")
+        function.most_dynamic_bytes = value
 
     @flat
     def launchKernel(self, f, x, y, z, i, j, k, shared_mem_bytes, stream, kernel_params, extra):
         machine, grid, block = self._machine, (x, y, z), (i, j, k)
         function = machine.get(f, Function)
         entry = function.module.entries[function.symbol]
-        machine.require(not (shared_mem_bytes or extra), "only plain launches are modelled")
+        machine.require(not extra, "only plain launches are modelled")
+        machine.require(shared_mem_bytes <= function.most_dynamic_bytes, "too much shared memory")
         machine.require(
             all(0 < size <= most for size, most in zip(grid + block, _MAX_GRID + _MAX_BLOCK))
             and math.prod(block) <= entry.max_threads,
@@ -91,5 +105,5 @@ class Driver(StandIn):
         # The values are copied now, each from its own pointer, by the sizes that the image gives.
         pointers = (ctypes.c_size_t * len(entry.parameter_sizes)).from_address(kernel_params)
         values = list(map(ctypes.string_at, pointers, entry.parameter_sizes))
-        work = launches.prepare(machine, function, grid, block, values)
+        work = launches.prepare(machine, function, grid, block, shared_mem_bytes, values)
         machine.submit(machine.get(stream, Stream), work)

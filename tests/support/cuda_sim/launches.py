@@ -35,6 +35,7 @@ class Launch(NamedTuple):
     gpu: int
     grid: tuple
     block: tuple
+    shared_bytes: int
 
     @property
     def threads(self):
@@ -57,13 +58,13 @@ class Launch(NamedTuple):
         return array
 
 
-def prepare(machine, function, grid, block, values):
+def prepare(machine, function, grid, block, shared_bytes, values):
     mangled = re.match(r"_Z(\d+)(.*)", function.symbol)
     name = mangled[2][: int(mangled[1])] if mangled else function.symbol
     key = name, *map(len, values)
     machine.require(key in _TWINS, f"no twin has the name and parameter sizes {key}")
     run, parameters = _TWINS[key]
-    launch = Launch(machine, function.gpu, grid, block)
+    launch = Launch(machine, function.gpu, grid, block, shared_bytes)
 
     def argument(parameter, value):
         if not parameter.endswith(("*", "[]")):

@@ -14,6 +14,7 @@ from support.cuda_sim.machine import (
     INVALID_DEVICE,
     INVALID_HANDLE,
     INVALID_VALUE,
+    MOST_SHARED_BYTES,
     NOT_READY,
     OUT_OF_MEMORY,
     RELAXED,
@@ -104,6 +105,10 @@ class Runtime(StandIn):
             "major": major,
             "minor": minor,
             "maxGridSize": ((1 << 31) - 1, 65535, 65535),
+            "maxThreadsDim": (1024, 1024, 64),
+            "maxThreadsPerBlock": 1024,
+            "sharedMemPerBlockOptin": MOST_SHARED_BYTES,
+            "warpSize": 32,
         }
 
     @flat(needs_context=False)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from hal.plugin import reach_of
 from hal.testing import kernels as suite
 from support.cuda_sim.launches import twin
 
@@ -22,6 +23,22 @@ def hal_copy(launch, source, target, regions):
     for start, to, nbytes in np.frombuffer(regions, "i8").reshape(-1, 3)[: launch.threads[1]]:
         target[to + nbytes - 1] = source[start + nbytes - 1]
         target[to : to + nbytes] = source[start : start + nbytes]
+
+
+_ITEM_TYPES = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "bfloat16", "f2", "f4", "f8"]
+
+
+@twin("u8, u8, V80")
+def hal_copy_items(launch, source, target, layout):
+    sizes, read, written, types = np.split(np.frombuffer(layout, "i4"), [6, 12, 18])
+    sides = []
+    for address, strides, code in zip((source, target), (read, written), types):
+        form = np.dtype(_ITEM_TYPES[code]), tuple(sizes.tolist()), tuple(strides.tolist())
+        start, stop = reach_of(address, *form)
+        memory = launch.array(start, f"u{form[0].itemsize}", (stop - start) // form[0].itemsize)
+        sides.append(np.ndarray(form[1], form[0], memory, address - start, form[2]))
+    with np.errstate(all="ignore"):
+        sides[1][...] = sides[0]
 
 
 # The suite's

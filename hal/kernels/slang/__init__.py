@@ -1,0 +1,43 @@
+"""Slang kernels, through the Slang project's own compiler."""
+
+import dataclasses
+import json
+import logging
+from typing import Any
+
+from hal.kernels.constants import Given
+from hal.kernels.slang import compiler, glue, interfaces
+from hal.kernels.slang.compiler import TargetError, find_library
+from hal.kernels.slang.constants import with_constants
+from hal.kernels.slang.parameters import Parameters
+from hal.plugin import Interface, KernelCache, Source
+
+__all__ = ["TargetError", "build", "find_library", "log"]
+
+log = logging.getLogger("hal.kernels")
+
+
+def build(
+    source: Source, target: str, entry: str | None, is_entry_shared: bool, given: Given
+) -> tuple[Any, Interface, tuple[str, ...]]:
+    """Return the code, its interface, and its parameters' names in the order of their declaration.
+
+    With `is_entry_shared`, `entry` may be meant for another form of the kernel.
+    """
+    library = compiler.require_library()
+    source, constants = with_constants(source, given)
+    key = KernelCache.identity_of(library), compiler.OPTIONS, target, entry, is_entry_shared
+
+    def make() -> bytes:
+        report, code = compiler.compile_source(source, target, entry, is_entry_shared)
+        return json.dumps(report).encode() + b"\n" + code
+
+    report, _, code = KernelCache("slang").get(key, make, source).partition(b"\n")
+    parameters = Parameters(json.loads(report), target)
+    if target == "spirv":
+        result: Any = code
+        interface = interfaces.for_spirv(parameters, code)
+    else:
+        interface = interfaces.for_source(parameters)
+        result = glue.GLUE[target](code.decode(errors="replace"), parameters, interface)
+    return result, dataclasses.replace(interface, constants=constants), parameters.names

@@ -1,0 +1,75 @@
+"""The interface that a backend gets for a Slang kernel."""
+
+import dataclasses
+import itertools
+
+from hal.kernels import scalars
+from hal.kernels.reflection import reflect
+from hal.kernels.slang.parameters import Parameters, Resource
+from hal.plugin import Buffer, Interface, Scalar
+
+
+def for_source(parameters: Parameters) -> Interface:
+    """For C++ or CUDA, to which all uniform data go as scalars, one after the other."""
+    members, end = [], 0
+    for each in parameters.all:
+        if isinstance(each, Scalar):
+            size = each.dtype.itemsize
+            start = end + -end % size
+            end = start + size * len(each.offsets)
+            members.append(dataclasses.replace(each, offsets=tuple(range(start, end, size))))
+    return Interface(
+        entry=parameters.entry,
+        buffers=tuple(_buffers(parameters)),
+        scalars=scalars.packer(members),
+        scalar_names=scalars.names(members),
+        members=tuple(members),
+        workgroup=parameters.workgroup,
+    )
+
+
+def for_spirv(parameters: Parameters, code: bytes) -> Interface:
+    """What the compiler left out, as unused, gets a binding that the code does not have."""
+    reflected = reflect(code, None)
+    found = {buffer.name: buffer.binding for buffer in reflected.buffers}
+    spare = itertools.count(max(found.values(), default=-1) + 1)
+    variables = [each.variable for each in parameters.all if isinstance(each, Resource)]
+    pairs = list(zip(variables, _buffers(parameters)))
+    pushed: list[Scalar] = []
+    for block in parameters.blocks:
+        if block.is_pushed:
+            pushed += block.scalars
+        elif block.scalars:
+            buffer = Buffer(
+                binding=0,
+                name=block.variable,
+                writable=False,
+                min_bytes=block.nbytes,
+                dtype=None,
+                stride=block.nbytes,
+                is_open_ended=False,
+                is_uniform=True,
+                members=tuple(block.scalars),
+            )
+            pairs.append((block.variable, buffer))
+    buffers = [
+        dataclasses.replace(buffer, binding=found.pop(name) if name in found else next(spare))
+        for name, buffer in pairs
+    ]
+    if found:
+        raise ValueError(f"A launch cannot bind the kernel's {', '.join(found)}.")
+    return dataclasses.replace(
+        reflected,
+        buffers=tuple(sorted(buffers, key=lambda buffer: buffer.binding)),
+        scalars=scalars.packer(pushed),
+        scalar_names=scalars.names(pushed),
+        members=tuple(pushed),
+    )
+
+
+def _buffers(parameters: Parameters) -> list[Buffer]:
+    buffers = [each.buffer for each in parameters.all if isinstance(each, Resource)]
+    return [
+        dataclasses.replace(buffer, binding=index, origin=f"position {index}")
+        for index, buffer in enumerate(buffers)
+    ]

@@ -1,0 +1,129 @@
+"""Keeping what compilers make on disk, for the core and for backends."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from hal.plugin.programs import Source
+
+_log = logging.getLogger("hal.kernels")
+_DIGEST_BYTES = 32
+_MOST_BYTES = 512 << 20
+_KEY = re.compile("[0-9a-f]{64}")
+#: An included file, a module that Slang imports, or else an include that a macro names.
+_MENTION = re.compile(
+    rb"""(?: \#\s*include | \b__has_include\s*\( | \bimport | \b__include ) \s* ["<]([^">\n]+)[">]
+    | \b(?: import | __include ) \s+ ([\w.]+) \s* ;
+    | ^[ \t]* \#\s*include \s+ \w""",
+    re.X | re.M,
+)
+
+
+class KernelCache:
+    """One compiler's folder of the cache, or another folder. Any process may use it at any time."""
+
+    def __init__(self, name: str, folder: str | None = None) -> None:
+        home = os.environ.get("XDG_CACHE_HOME", "").strip() or "~/.cache"
+        root = os.environ.get("HAL_CACHE_DIR", "").strip() or os.path.join(home, "plughal")
+        self._folder = Path(os.path.expanduser(folder or os.path.join(root, name)))
+
+    @staticmethod
+    def identity_of(path: str) -> object:
+        """For a key: what changes when a program or a library is replaced."""
+        status = os.stat(path)
+        return os.path.realpath(path), status.st_size, status.st_mtime_ns
+
+    def get(self, key: object, make: Callable[[], bytes], source: Source | None = None) -> bytes:
+        """Return what is kept for the `repr` of `key`, or else make it and keep it.
+
+        With `source`, that is a part of the key, and so is every file that it may include.
+        """
+        included = _included(source)
+        if included is not None and (found := self.recall((key, source, included))) is not None:
+            return found
+        made = make()
+        if included is not None and included == _included(source):  # or one was edited meanwhile
+            self.keep((key, source, included), made)
+        return made
+
+    def recall(self, key: object) -> bytes | None:
+        # A driver may crash on a damaged image, so each file starts with its content's hash.
+        with contextlib.suppress(OSError):
+            stored = (path := self._path(key)).read_bytes()
+            if hashlib.sha256(content := stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
+                with contextlib.suppress(OSError):
+                    path.touch()
+                return content
+        return None
+
+    def keep(self, key: object, content: bytes) -> None:
+        try:
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
+                draft = Path(scratch, "draft")
+                draft.write_bytes(hashlib.sha256(content).digest() + content)
+                draft.replace(self._path(key))
+            self._trim()
+        except OSError as error:
+            _log.info("Not caching a kernel: %s. Set HAL_CACHE_DIR to another folder.", error)
+
+    def _path(self, key: object) -> Path:
+        return self._folder / hashlib.sha256(ascii(key).encode()).hexdigest()
+
+    def _trim(self) -> None:
+        """Remove what was used longest ago, beyond the limit."""
+        with contextlib.suppress(FileNotFoundError):  # another process is doing the same
+            kept = [(p.stat(), p) for p in self._folder.iterdir() if _KEY.fullmatch(p.name)]
+            total = 0
+            for status, path in sorted(kept, key=lambda pair: -pair[0].st_mtime):
+                total += status.st_size
+                if total > _MOST_BYTES:
+                    path.unlink()
+
+
+def is_mentioned(name: str, source: Source) -> bool:
+    """False if the word is nowhere in the source, its macros or what it includes."""
+    if (files := files_of(source)) is None:
+        return True
+    texts = [source.text.encode(), *(text.encode() for _, text in source.macros), *files.values()]
+    return any(re.search(rb"\b%b\b" % name.encode(), text) for text in texts)
+
+
+def files_of(source: Source) -> dict[str, bytes] | None:
+    """Each file that it may include, under any macros, or None if only a compiler can tell."""
+    found: dict[str, bytes] = {}
+    pending = [(source.text.encode(errors="replace"), source.include)]
+    while pending:
+        text, folders = pending.pop()
+        for mention in _MENTION.finditer(text):
+            if mention.lastindex is None:
+                return None
+            for path in _candidates(mention, folders):
+                if (real := os.path.realpath(path)) not in found and os.path.isfile(real):
+                    with contextlib.suppress(OSError):  # which the compiler reports
+                        found[real] = Path(real).read_bytes()
+                        # Some compilers look beside each file on the way to this one.
+                        beside = os.path.dirname(path), *folders
+                        pending.append((found[real], tuple(dict.fromkeys(beside))))
+    return found
+
+
+def _candidates(mention: re.Match[bytes], folders: tuple[str, ...]) -> Iterator[str]:
+    name = os.fsdecode(mention[1] or mention[2].replace(b".", b"/")).replace("\\", "/")
+    stems = dict.fromkeys((name, name.replace("_", "-")))
+    for folder in folders or ("",) * os.path.isabs(name):
+        for stem in stems:
+            for suffix in ("", ".slang", ".slang-module"):
+                if "\0" not in stem:
+                    yield os.path.join(folder, stem + suffix)
+
+
+def _included(source: Source | None) -> list[tuple[str, bytes]] | None:
+    if (files := {} if source is None else files_of(source)) is None:
+        return None
+    return [(path, hashlib.sha256(content).digest()) for path, content in files.items()]
