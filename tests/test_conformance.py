@@ -100,3 +100,32 @@ def test_the_command_explains_a_backend_that_is_not_there(tmp_path):
     assert result.returncode == 1
     assert result.stderr.count("\n") == 1
     assert "'nothing'" in result.stderr
+
+
+OWN_FORM = """
+    kernel_forms = ("toy",)
+    hal_kernel, hal_launch = PlainBackend.hal_kernel, PlainBackend.hal_launch
+"""
+SUPPLIED = """
+    from hal.testing import kernels
+    conformance_kernels = {name: {"toy": f} for name, f in vars(kernels).items() if callable(f)}
+"""
+RAISING = """
+    @hookimpl
+    def hal_kernel(self, program):
+        raise __import__("hal").BackendUnavailableError("No compiler.")
+"""
+
+
+@pytest.mark.parametrize(
+    ("body", "failure"),
+    [(SUPPLIED, None), ("", "UNTESTED"), (SUPPLIED + RAISING, "No compiler")],
+    ids=["supplied", "not supplied", "raising"],
+)
+def test_a_backend_with_a_form_of_its_own_passes_only_by_running_kernels(
+    outside, tmp_path, body, failure
+):
+    outside(OWN_FORM + body)
+    result = conform("outside", "-q", "-x", "-k", "three_axes or programs and 10", cwd=tmp_path)
+    assert result.returncode == bool(failure), result.stdout
+    assert (failure or "2 passed") in result.stdout

@@ -66,10 +66,10 @@ def test_blocks_cover_any_launch_within_the_kernels_bounds(device, size):
 
 
 BAD_LAUNCHES = {
-    "4, writes=f8, scalars=ones[:9]": (ValueError, r"scalars are \(bool, int8, float32"),
+    "4, writes=f8, scalars=ones[:9]": (ValueError, r"scalars are \(bool a, int8 b, float32 c"),
     "4, writes=f8, scalars=[1, 128, *ones[2:]]": (ValueError, "do not fit"),
     "4, writes=f8, scalars=[1, 0.5, *ones[2:]]": (ValueError, "do not fit"),
-    "4, reads=f8, scalars=ones": (ValueError, r"writes \['float64\*'\]"),
+    "4, reads=f8, scalars=ones": (ValueError, r"writes \['out'\]"),
     "4, writes=f8.view('i8'), scalars=ones": (TypeError, "holds float64"),
     "(1, 1, 1 << 16), writes=f8, scalars=ones": (ValueError, "allows"),
 }
@@ -87,11 +87,11 @@ def test_a_launch_that_does_not_fit_the_parameters_is_refused(device, arguments)
 
 KERNEL = "__global__"  # kept apart, since these are not meant to compile
 BAD_KERNELS = [
-    (f"{KERNEL} void f() {{\n  nothing = 1;\n}}", None, r'kernel.cu\(2\).*"nothing" is undefined'),
+    (f"{KERNEL} void f() {{\n  nothing = 1;\n}}", None, r'kernel\(2\).*"nothing" is undefined'),
     (f"{KERNEL} void f() {{}}\n{KERNEL} void g() {{}}", None, "has f, g. Name one with entry="),
     (f"// {KERNEL} void f() {{}}", None, "has none"),
     (f"{KERNEL} void f() {{}}", "g", '"g" is undefined'),
-    (f"{KERNEL} void f(float3 v) {{}}", None, "Parameter 0 of f"),
+    (f"{KERNEL} void f(dim3 v) {{}}", None, "Parameter 0 of f"),
     (f"#define HAL_BLOCK 64, 32\n{KERNEL} void f() {{}}", None, "from 1 to 1024 threads"),
     (f"#define HAL_BLOCK -1\n{KERNEL} void f() {{}}", None, r"HAL_BLOCK is \(-1, 1, 1\)"),
     (f"{KERNEL} void f() {{}}\0", None, "NUL"),
@@ -219,9 +219,34 @@ def test_a_process_cannot_import_its_own_export(device):
 
 def test_one_setting_moves_the_examples_and_the_docs_to_cuda(backend, tmp_path, monkeypatch):
     monkeypatch.setitem(os.environ, "HAL_BACKEND", backend)
-    printed = python(ROOT / "examples/image_filter.py", cwd=tmp_path)
+    printed = python(ROOT / "tests/golden/image_filter.py", cwd=tmp_path)
     assert re.search("on cuda:0.*Every pixel matches NumPy's", printed, re.S)
     printed = python(ROOT / "examples/digit_reader.py")
     assert re.search("On cuda:0.*Every result matches NumPy's", printed, re.S)
     pages = ("devices", "streams", "kernels", "transfers", "operators", "references")
     python("-c", "".join(code_of(ROOT / f"docs/{page}.md") for page in pages))
+
+
+def test_a_file_with_macros_constants_a_vector_and_dynamic_shared_memory(device, tmp_path):
+    (path := tmp_path / "reverse.cu").write_text(cuda_kernels.REVERSE)
+    (header := tmp_path / "items.h").write_text("using ITEM = TYPE;")
+    options = {"defines": {"TYPE": "float"}, "constants": {"HAL_BLOCK": 4, "OFFSET": 0.5}}
+    kernel, stream = device.kernel(cuda=path, **options), device.stream()
+    assert (kernel.workgroup, [p.name for p in kernel.parameters]) == ((4, 1, 1), ["items", "line"])
+    given = {"writes": {"items": (items := device.put(np.arange(4, dtype="f4")))}, "groups": 1}
+    for nbytes in (16, device.limits.max_shared_bytes):
+        stream.launch(kernel, **given, scalars={"line": (2, 1)}, shared_bytes=nbytes)
+    assert items.numpy().tolist() == [4.5, 8.5, 12.5, 16.5]
+    with pytest.raises(ValueError, match="shared memory"):
+        stream.launch(kernel, **given, scalars=[2, 1], shared_bytes=nbytes + 1)
+    with pytest.raises(ValueError, match="macro OFSET, which is never used"):
+        device.kernel(cuda=path, constants={"OFSET": 1})
+    header.write_text("\nusing ITEM = oops;")
+    with pytest.raises(ValueError, match=r"items\.h\(2\)"):
+        device.kernel(cuda=path, **options)
+
+
+def test_workgroups_cannot_be_counted_without_a_fixed_block(device):
+    kernel = device.kernel(cuda=cuda_kernels.SWAP)
+    with pytest.raises(ValueError, match="define HAL_BLOCK"):
+        device.stream().launch(kernel, groups=1, writes=device.zeros(4, "f4"))

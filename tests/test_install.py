@@ -181,7 +181,7 @@ def test_one_setting_moves_the_examples_to_vulkan(request, tmp_path, monkeypatch
         run(python, "-m", "pip", "install", ".", "./plugins/vulkan", cwd=source)
     for backend in ("shm", "vulkan"):
         monkeypatch.setenv("HAL_BACKEND", backend)
-        example = ROOT / "examples/image_filter.py"
+        example = ROOT / "tests/golden/image_filter.py"  # as it was released, in three forms
         printed = run(python, example, "--out", f"{backend}.png", cwd=tmp_path, quiet=True)
         assert f"on {backend}:0" in printed
         assert "Every pixel matches NumPy's" in printed

@@ -2,15 +2,19 @@
 
 import importlib.util
 import os
+import runpy
+import subprocess
+import sys
 import threading
 
 import numpy as np
 import pytest
 
 import hal
-from support.processes import run_python
+from support.processes import TESTS, run_python
 from support.variants import parameters
 
+ROOT = TESTS.parent
 pytestmark = [
     pytest.mark.slang,
     pytest.mark.skipif(not importlib.util.find_spec("slangpy"), reason="slangpy is not installed"),
@@ -254,3 +258,23 @@ def test_a_new_process_loads_no_compiler_for_a_cached_kernel(device):
         hal.open("shm").kernel(slang={SAXPY!r})
         assert "libslang" not in open("/proc/self/maps").read()
     """)
+
+
+@compiles
+def test_the_image_filters_stages_compile(device):
+    example = runpy.run_path(ROOT / "examples/image_filter.py")
+    assert {kernel.form for kernel in example["kernels_for"](device).values()} == {"slang"}
+
+
+@runs
+def test_the_examples_match_numpy(backend, tmp_path):
+    def printed(name, *arguments):
+        command = [sys.executable, ROOT / "examples" / name, *arguments]
+        environment = os.environ | {"HAL_BACKEND": backend}
+        return subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+
+    assert "as slang.\nEvery pixel matches" in printed("image_filter.py")
+    *rows, last = printed("tiled_matmul.py", "--size", "70").splitlines()
+    times = {row.split()[2].strip(","): float(row.split()[-2]) for row in rows}
+    assert len(times) == 5
+    assert times[last.split()[5].strip(".")] == min(times.values())

@@ -1,6 +1,5 @@
 """The values of `constants=`: finding what each is for, and checking its type."""
 
-import difflib
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -64,6 +63,8 @@ def label(constant: Constant) -> str:
 
 def nearest(word: object, names: Iterable[object]) -> str:
     """A sentence that suggests one of the names, if any is close."""
+    import difflib
+
     known = {name.lower(): name for name in names if isinstance(name, str)}
     close = difflib.get_close_matches(str(word).lower(), known, 1, 0.7)
     return f" Did you mean {known[close[0]]!r}?" if close else ""

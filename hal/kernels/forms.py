@@ -4,17 +4,19 @@ import dataclasses
 import functools
 import inspect
 import itertools
+import logging
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from hal.engine.memory import Engine
 from hal.errors import BackendUnavailableError
-from hal.kernels import constants, patching, slang, sources, tools
+from hal.kernels import constants, patching, sources, tools
 from hal.kernels.reflection import EntryError, reflect
 from hal.plugin import Interface, Program, Source
 from hal.plugin.cache import is_mentioned
 
+_log = logging.getLogger("hal.kernels")
 _KEYWORDS = [
     "python",
     "spirv",
@@ -107,10 +109,11 @@ class Forms:
         """The Python form, for a Slang kernel that `error` says cannot be had here."""
         if "python" not in self._forms or "python" not in engine.hooks.owner.kernel_forms:
             raise error
-        slang.log.info("Using the Python form of a kernel. %s", error)
-        if slang.find_library() is None:
+        _log.info("Using the Python form of a kernel. %s", error)
+        try:
+            _, interface, declared = self._compile_slang("spirv")  # so that launches are checked
+        except BackendUnavailableError:
             return Choice(self._python(), "python")
-        _, interface, declared = self._compile_slang("spirv")  # so that launches are checked
         return Choice(self._python(), "python", interface, declared)
 
     def _source(self, form: str, name: str) -> Source:
@@ -189,13 +192,17 @@ class Forms:
         return Program(form=form, code=source.text, entry=entry, source=source)
 
     def _compile_slang(self, target: str) -> tuple[Any, Interface, tuple[str, ...]]:
+        from hal.kernels import slang
+
         source, entry = self._source("slang", "kernel.slang"), self._entry_of("slang")
         return slang.build(source, target, entry, self._is_shared_entry("slang"), self._constants)
 
     def _slang(self, engine: Engine, target: str) -> Choice:
+        from hal.kernels.slang import TargetError
+
         try:
             code, interface, declared = self._compile_slang(target)
-        except (BackendUnavailableError, slang.TargetError) as error:
+        except (BackendUnavailableError, TargetError) as error:
             return self.fallback(engine, error)
         if target == "spirv":
             program = self._spirv_program(engine, code, interface)

@@ -5,7 +5,6 @@ import hashlib
 import os
 import re
 import shutil
-import subprocess
 import tempfile
 from pathlib import Path
 
@@ -53,9 +52,8 @@ def _compile(compiler: str, source: Source) -> bytes:
             "out",
             str(path),
         ]
-        result = subprocess.run(command, cwd=folder, capture_output=True)
-        if result.returncode:
-            log = _log_of(result).removeprefix(f"{path}\n").replace(str(path), source.name)
+        if log := _run(command, b"", folder):
+            log = log.removeprefix(f"{path}\n").replace(str(path), source.name)
             raise ValueError(f"The GLSL does not compile:\n{log}")
         return (folder / "out").read_bytes()
 
@@ -71,15 +69,22 @@ def validate(code: bytes, version: tuple[int, int]) -> None:
 def _validate(validator: str, code: bytes, target: str) -> bytes:
     layouts = ["--scalar-block-layout", "--allow-localsizeid"]
     command = [validator, "--target-env", target, *layouts, "-"]
-    result = subprocess.run(command, input=code, capture_output=True)
-    if result.returncode:
+    if log := _run(command, code, None):
         raise ValueError(
-            f"The SPIR-V is malformed, says {validator}:\n{_log_of(result)}\n"
+            f"The SPIR-V is malformed, says {validator}:\n{log}\n"
             "If the module is newer than that tool, update the tool."
         )
     return b""
 
 
-def _log_of(result: "subprocess.CompletedProcess[bytes]") -> str:
+def _run(command: list[str], given: bytes, folder: Path | None) -> str | None:
+    """Return what it printed, if it failed."""
+    import subprocess  # which a cached kernel is spared
+
+    result = subprocess.run(command, input=given, cwd=folder, capture_output=True)
     log = os.fsdecode(result.stdout + result.stderr).strip()
-    return log or f"{result.args[0]} ended with status {result.returncode}."
+    return (
+        (log or f"{command[0]} ended with status {result.returncode}.")
+        if result.returncode
+        else None
+    )

@@ -1,5 +1,7 @@
 """The CUDA tests' kernels, each with its twin for the simulator."""
 
+import numpy as np
+
 from support.cuda_sim.launches import twin
 
 SCALARS = """
@@ -53,3 +55,20 @@ STRAY = "__global__ void stray(const size_t* address) { *(int*)*address = 1; }"
 @twin("const u8*")
 def stray(launch, address):
     launch.array(int(address[0]), "i4")[0] = 1
+
+
+REVERSE = """
+#include "items.h"
+__global__ void reverse(hal::span<ITEM> items, const float2 line) {
+    extern __shared__ ITEM all[];
+    all[threadIdx.x] = items[threadIdx.x];
+    __syncthreads();
+    items[threadIdx.x] = all[HAL_BLOCK - 1 - threadIdx.x] * line.x + line.y + OFFSET;
+}"""
+
+
+@twin("f4[], V8")
+def reverse(launch, items, line):
+    launch.machine.require(launch.shared_bytes >= items.nbytes, "it has too little shared memory")
+    slope, start = np.frombuffer(line, "f4")
+    items[:] = items[::-1] * slope + start + 0.5

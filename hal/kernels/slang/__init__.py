@@ -2,19 +2,16 @@
 
 import dataclasses
 import json
-import logging
 from typing import Any
 
 from hal.kernels.constants import Given
 from hal.kernels.slang import compiler, glue, interfaces
-from hal.kernels.slang.compiler import TargetError, find_library
+from hal.kernels.slang.compiler import TargetError
 from hal.kernels.slang.constants import with_constants
 from hal.kernels.slang.parameters import Parameters
 from hal.plugin import Interface, KernelCache, Source
 
-__all__ = ["TargetError", "build", "find_library", "log"]
-
-log = logging.getLogger("hal.kernels")
+__all__ = ["TargetError", "build"]
 
 
 def build(
@@ -24,7 +21,7 @@ def build(
 
     With `is_entry_shared`, `entry` may be meant for another form of the kernel.
     """
-    library = compiler.require_library()
+    library = compiler.find_library()
     source, constants = with_constants(source, given)
     key = KernelCache.identity_of(library), compiler.OPTIONS, target, entry, is_entry_shared
 

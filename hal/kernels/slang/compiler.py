@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import glob
 import importlib.util
 import json
 import os
@@ -48,22 +47,17 @@ class TargetError(ValueError):
     """The source is sound, but uses what this target lacks."""
 
 
-def find_library() -> str | None:
+def find_library() -> str:
     # The package itself is not imported: that is slow, and loads a graphics runtime.
     spec = importlib.util.find_spec("slangpy")
     for folder in (spec and spec.submodule_search_locations) or ():
-        for path in glob.glob(os.path.join(glob.escape(folder), "libslang-compiler.*")):
-            return path
-    return None
-
-
-def require_library() -> str:
-    if (path := find_library()) is None:
-        raise BackendUnavailableError(
-            "A Slang kernel needs Slang's compiler, from slangpy 0.43 or later. Install the extra: "
-            'pip install ".[slang]"'
-        )
-    return path
+        for name in os.listdir(folder):
+            if name.startswith("libslang-compiler."):
+                return os.path.join(folder, name)
+    raise BackendUnavailableError(
+        "A Slang kernel needs Slang's compiler, from slangpy 0.43 or later. Install the extra: "
+        'pip install ".[slang]"'
+    )
 
 
 def compile_source(
@@ -155,7 +149,7 @@ def _report(request: int) -> dict[str, Any]:
 
 @functools.cache
 def _library() -> tuple[Any, int]:
-    slang = ctypes.CDLL(require_library())
+    slang = ctypes.CDLL(find_library())
     for name, (result, *arguments) in _FUNCTIONS.items():
         function = getattr(slang, name)
         function.restype, function.argtypes = result, arguments

@@ -13,6 +13,9 @@ _FEATURES = {
     12: "shaderBufferInt64Atomics",
     22: "shaderInt16",
     39: "shaderInt8",
+    4428: "workgroupMemoryExplicitLayout",
+    4429: "workgroupMemoryExplicitLayout8BitAccess",
+    4430: "workgroupMemoryExplicitLayout16BitAccess",
     4433: "storageBuffer16BitAccess",
     4434: "uniformAndStorageBuffer16BitAccess",
     4435: "storagePushConstant16",
@@ -86,6 +89,10 @@ _EXTENSIONS = {
         "SPV_KHR_integer_dot_product",
     ),
     "VK_KHR_shader_non_semantic_info": (None, "SPV_KHR_non_semantic_info"),
+    "VK_KHR_workgroup_memory_explicit_layout": (
+        "VkPhysicalDeviceWorkgroupMemoryExplicitLayoutFeaturesKHR",
+        "SPV_KHR_workgroup_memory_explicit_layout",
+    ),
 }
 
 

@@ -108,14 +108,14 @@ def step_all(launch, table, increment, depth):
 
 @functools.cache
 def _example(name):
-    return runpy.run_path(str(Path(__file__).parents[3] / "examples" / f"{name}.py"))
+    return runpy.run_path(str(Path(__file__).parents[3] / f"{name}.py"))
 
 
 def _stage(name, source_type, target_type):
     def run(launch, source, target, width, height, setting):
         planes = [_grid(launch, plane, width, height) for plane in (source, target)]
         planes = [p[..., None].view("u1") if p.dtype == "u4" else p for p in planes]
-        _example("image_filter")[name](*planes, width, height, setting)
+        _example("tests/golden/image_filter")[name](*planes, width, height, setting)
 
     run.__name__ = name
     twin(f"const {source_type}*, {target_type}*, i4, i4, i4")(run)
@@ -131,20 +131,22 @@ _stage("ink", "i4", "u4")
 def dense(launch, x, w, b, out, rows, inputs, outputs, rectify):
     x, w = x[: rows * inputs], w[: inputs * outputs].reshape(inputs, outputs)
     out = _grid(launch, out, outputs, rows)
-    _example("digit_reader")["dense"](x, w, b[:outputs], out, rows, inputs, outputs, rectify)
+    _example("examples/digit_reader")["dense"](
+        x, w, b[:outputs], out, rows, inputs, outputs, rectify
+    )
 
 
 @twin("f4*, u4, u4")
 def softmax(launch, scores, rows, columns):
     covered = scores[: min(rows, launch.threads[0]) * columns]
-    _example("digit_reader")["softmax"](covered.reshape(-1, columns))
+    _example("examples/digit_reader")["softmax"](covered.reshape(-1, columns))
 
 
 @twin("const f4[], i4*, i4*, i4, f4")
 def keep_sure(launch, scores, out, sizes, columns, threshold):
     scores = scores.reshape(-1, columns)
     out = out[: 2 * len(scores)].reshape(-1, 2)
-    _example("digit_reader")["keep_sure"](scores, out, sizes, columns, threshold)
+    _example("examples/digit_reader")["keep_sure"](scores, out, sizes, columns, threshold)
 
 
 # The docs'
