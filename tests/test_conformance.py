@@ -37,6 +37,7 @@ def test_random_programs_on_the_simulated_device_notice(lazy, monkeypatch, fault
     run_python(f"""
         from hal.engine import blocks, hazards, queue, timeline
         from hal.testing import model
+        __import__("logging").disable()
         nothing = lambda *arguments: None
         {SABOTAGE[fault]}
         for seed in (11, 12, 13):

@@ -13,6 +13,7 @@ import pytest
 
 import hal
 from hal.interop import dlpack
+from hal.plugin import Source
 from hal.testing import sources
 from support import cuda_kernels, cuda_sim
 from support.pages import code_of
@@ -102,9 +103,9 @@ def test_the_numbers_that_cupy_does_not_name_are_nvidias(cuda):
 
 def every_kernel():
     """Each source in the repository, with the names of its kernels."""
-    texts = [(PLUGIN / "builtin.cu").read_text()]
+    texts = [file.read_text() for file in PLUGIN.glob("*.cu")]
     texts += [sources.CUDA_HEADER + source for source in sources.CUDA.values()]
-    for example in (ROOT / "examples").glob("*.py"):
+    for example in [*ROOT.glob("examples/*.py"), *ROOT.glob("tests/golden/*.py")]:
         if "__global__" in example.read_text():
             names = runpy.run_path(str(example))
             texts += [
@@ -115,6 +116,8 @@ def every_kernel():
         texts += [node.value for node in constants if "__global__" in str(node.value)]
         texts += re.findall(r"```cuda\n(.*?)```", page.read_text(), re.S)
     texts += [cuda_kernels.SCALARS, cuda_kernels.SWAP, cuda_kernels.STRAY]
+    reverse = cuda_kernels.REVERSE.replace('#include "items.h"', "using ITEM = float;")
+    texts.append(f"#define HAL_BLOCK 4\n#define OFFSET 1\n{reverse}")
     found = [(text, name) for text in texts for name in KERNEL.findall(text)]
     return [*found, (cuda_kernels.MARK, "mark<unsigned char>")]
 
@@ -135,13 +138,13 @@ def test_every_kernel_in_the_repository_compiles(cuda):
     written = [name for file in files for name in KERNEL.findall(file.read_text())]
     assert sorted(written) == sorted(name.partition("<")[0] for _, name in kernels)
     for source, name in kernels:
-        assert compile_kernel(source, name, 90).image.startswith(b"\x7fELF")
+        assert compile_kernel(Source(text=source, name=name), name, 90).image.startswith(b"\x7fELF")
 
 
 def test_a_gpu_newer_than_the_compiler_gets_ptx(cuda):
     from plughal_cuda.compiler import compile_kernel
 
-    compiled = compile_kernel(cuda_kernels.STRAY, "stray", 990)
+    compiled = compile_kernel(Source(text=cuda_kernels.STRAY, name="k"), "stray", 990)
     assert f".entry {compiled.symbol}(" in compiled.image.decode()
 
 

@@ -158,6 +158,7 @@ def test_a_wrapper_sees_every_hook(install_backend):
             assert client.stats().calls == 1
         with hal.open("shm", isolated=True) as device:
             (event := device.stream().record(timing=True)).elapsed_since(event)
+            device.stream().launch(device.kernel(python=dict), groups=device.zeros(4, "u4")[::2])
         hal.unlink("model", missing_ok=True)
         assert (hal.bundles(), hal.gc()) == ([], 0)
         with pytest.raises(hal.NotFoundError):

@@ -6,6 +6,7 @@ import pytest
 import hal
 from hal._facade import inner_of
 from hal.kernels.tools import compile_glsl
+from hal.plugin import Source
 from hal.testing.comparing import assert_same
 from hal.testing.watching import hook_calls
 from support.processes import open_descriptors, run_python
@@ -245,13 +246,14 @@ def test_a_kernel_that_follows_addresses_needs_an_index_table(device, kernels):
 
 
 def test_spirv_that_is_too_new_is_named_as_such(device):
-    code = compile_glsl(glsl(""))
+    code = compile_glsl(Source(text=glsl(""), name="k"))
     with pytest.raises(ValueError, match=r"SPIR-V 1\.6.*vulkan1\.2"):
         device.kernel(spirv=code[:5] + b"\6" + code[6:])
 
 
 def test_malformed_spirv_never_reaches_the_driver(device, monkeypatch):
-    code = compile_glsl(glsl("layout(binding = 0) buffer B { float a; };", "a = a + a;"))
+    text = glsl("layout(binding = 0) buffer B { float a; };", "a = a + a;")
+    code = compile_glsl(Source(text=text, name="k"))
     add_floats, add_ints = (np.uint32(5 << 16 | op).tobytes() for op in (129, 128))
     device.kernel(spirv=code)
     spy = Spy(monkeypatch, "device")

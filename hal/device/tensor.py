@@ -180,6 +180,8 @@ class Tensor(DeviceArray[View]):
     @property
     def T(self) -> "Tensor":  # noqa: N802
         """The same memory, with its axes in reverse."""
+        if self._inner.sizes is not None:
+            raise AttributeError(f"The bounded {self!r} has no T. Use its .padded.")
         return self.transpose()
 
     def transpose(self, *axes: Any) -> "Tensor":

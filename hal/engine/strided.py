@@ -66,6 +66,7 @@ def select(view: View, index: Any) -> View:
     if is_simple and view.arrangement is None:
         return view.index(index)
     _check_fixed(view, "indexed")
+    view.check_live()
     offset, steps, axis = view.offset, strides_of(view), 0
     #: Each axis of the result: its size, its stride, and which of the view's it was.
     axes: list[tuple[int, int, int | None]] = []
@@ -149,7 +150,6 @@ def _is_dense(shape: Shape, strides: Shape, itemsize: int, order: Sequence[int])
 def _check_fixed(view: View, verb: str) -> None:
     if view.sizes is not None:
         view.check_plain(verb)
-    view.check_live()
 
 
 def _spelt_out(index: Any, view: View) -> list[int | slice | None]:

@@ -108,11 +108,13 @@ def in_order(kernel: Any, view: View, index: int, read_count: int) -> tuple[View
 
 
 def report_copy(kernel: Any, view: View, label: str, alignment: int) -> None:
-    cause = "is a view with strides"
-    if not view.is_strided:
-        step = kernel.engine.limits.size_step
-        cause = f"does not start at a multiple of {alignment} bytes, or end at one of {step}"
-    _report(kernel, cause, f"{label} {cause}, so it is copied for each launch. See dev.limits.")
+    if view.is_strided:
+        cause = "is a view with strides"
+    elif view.offset % alignment:
+        cause = f"does not start at a multiple of {alignment} bytes (dev.limits.alignment)"
+    else:
+        cause = f"is not whole words of {kernel.engine.limits.size_step} bytes"
+    _report(kernel, cause, f"{label} {cause}, so it is copied for each launch.")
 
 
 def _report(kernel: Any, problem: str, message: str) -> None:

@@ -60,10 +60,10 @@ def stray(launch, address):
 REVERSE = """
 #include "items.h"
 __global__ void reverse(hal::span<ITEM> items, const float2 line) {
-    extern __shared__ ITEM all[];
-    all[threadIdx.x] = items[threadIdx.x];
+    extern __shared__ ITEM kept[];
+    kept[threadIdx.x] = items[threadIdx.x];
     __syncthreads();
-    items[threadIdx.x] = all[HAL_BLOCK - 1 - threadIdx.x] * line.x + line.y + OFFSET;
+    items[threadIdx.x] = kept[HAL_BLOCK - 1 - threadIdx.x] * line.x + line.y + OFFSET;
 }"""
 
 

@@ -51,7 +51,6 @@ BAD_USES = {
     "d.allocate({'a': CUBE})": (TypeError, r"specs\['a'\] must be a TensorSpec"),
     "d.put([TensorSpec(1, 'f4')])": (TypeError, r"tree\[0\] is a TensorSpec"),
     "d.get([TensorSpec(1, 'f4')])": (TypeError, r"tree\[0\] is a TensorSpec"),
-    "fortran[0]": (ValueError, "cannot be indexed"),
     "fortran.reshape(-1)": (ValueError, "cannot be reshaped"),
     "bounded[0]": (ValueError, "padded"),
     "bounded.write(np.ones((4, 2), 'u4'))": (ValueError, r"\(Bounded\(3\), 2\).*\(4, 2\)"),
