@@ -27,7 +27,9 @@ SABOTAGE = {
     "no hazard tracking": "queue.order = nothing",
     "no barriers": "timeline.Timeline.barrier = nothing",
     "no memory of reads": "hazards._read = lambda node, readers: node",
-    "frees that do not wait": "blocks.Block.__del__ = lambda b: b._owner.retire(b.piece, {})",
+    "frees that do not wait": (
+        "blocks.Block.__del__ = lambda b: b._owner and b._owner.retire(b.piece, {})"
+    ),
 }
 
 

@@ -125,10 +125,11 @@ def outline(view: View) -> Array:
 
     It has no memory behind it, so nothing may read it.
     """
+    # Not a void, on which NumPy 2.1 crashes if it has no "descr".
     layout = {
         "shape": view.shape,
         "strides": strides_of(view),
-        "typestr": f"V{view.dtype.itemsize}",
+        "typestr": f"S{view.dtype.itemsize}",
     }
     found = {"version": 3, "data": (1 + view.offset, True), **layout}
     return np.asarray(types.SimpleNamespace(__array_interface__=found))
