@@ -260,7 +260,7 @@ def test_malformed_spirv_never_reaches_the_driver(device, monkeypatch):
     for damaged in (b"", b"#version 450\n" * 4, code[:-4], code.replace(add_floats, add_ints)):
         with pytest.raises(ValueError, match="malformed"):
             device.kernel(spirv=damaged)
-    with pytest.raises(ValueError, match="spirv= or glsl=, but this one has python="):
+    with pytest.raises(ValueError, match="spirv= or glsl= or slang=, but this one has python="):
         device.kernel(python=print)
     assert spy.calls == []
 

@@ -57,9 +57,7 @@ class Marker:
             return None
         assert other.stamp is not None
         assert self.stamp is not None
-        (first, earlier), (last, later) = sorted((other.stamp, self.stamp), key=lambda s: s[0])
-        if not engine.wait(self.timeline, last, deadline):
-            return None
+        (first, earlier), (_, later) = sorted((other.stamp, self.stamp), key=lambda s: s[0])
         with engine.lock:
             engine.check_open()
             seconds = engine.hooks.hal_elapsed(earlier, later)
@@ -75,6 +73,8 @@ class Marker:
             timeline.check(timeline.queued if self.point is None else 0)
         assert self.point is not None
         command, event = point = self.point
+        if self.stamp is not None and self.stamp[0] > command:  # it is not over until it is timed
+            command, event = self.stamp[0], None
         if command <= timeline.finished:
             engine.confirm()
         if not engine.wait(timeline, command, deadline, None if event is None else point):

@@ -39,6 +39,13 @@ def test_an_event_is_timed_when_its_stream_gets_there(device, hold):
     assert second.elapsed_since(first) >= 0.045
 
 
+def test_an_event_that_has_been_waited_for_has_been_timed(device):
+    stream = device.stream()
+    (first := stream.record(timing=True)).synchronize()
+    time.sleep(0.05)
+    assert stream.record(timing=True).elapsed_since(first) >= 0.045
+
+
 def test_a_timed_event_does_not_wait_for_later_work_and_orders_other_streams(device, hold):
     stream, other = device.stream(), device.stream()
     tensor = device.zeros(4, "u4", stream=stream)

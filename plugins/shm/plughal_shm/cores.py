@@ -1,5 +1,6 @@
 """Running one job on all of the cores, with helper threads that end when they are idle."""
 
+import contextlib
 import os
 import queue
 import threading
@@ -47,12 +48,10 @@ def together(work: Callable[[], object], threads: int) -> None:
 
 def _hire(needed: int) -> None:
     _helpers[:] = filter(threading.Thread.is_alive, _helpers)
-    try:
+    with contextlib.suppress(RuntimeError):  # no thread is to be had, as at exit
         while len(_helpers) < needed:
             (helper := threading.Thread(target=_help, name="hal-shm-core", daemon=True)).start()
             _helpers.append(helper)
-    except RuntimeError:  # no thread is to be had, as at exit
-        pass
 
 
 def _help() -> None:
