@@ -219,11 +219,14 @@ def test_closing_a_replaced_bundle_leaves_its_successor():
 
 
 def test_replacing_and_unlinking_free_memory_without_a_close(shm_folder):
+    gc.collect()
+    before = open_descriptors()
     for _ in range(20):
         hal.publish("model", DATA, replace=True)
-    assert Path("/proc/self/maps").read_text().count(str(shm_folder)) == 1
+    assert (len(os.listdir(shm_folder)), open_descriptors()) == (2, before + 2)  # one is a spare
     hal.unlink("model")
     assert not is_mapped(shm_folder)
+    assert (os.listdir(shm_folder), open_descriptors()) == ([], before)
 
 
 def test_gc_lets_go_of_a_bundle_that_another_process_unlinked(shm_folder):

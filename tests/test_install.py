@@ -106,6 +106,12 @@ def test_the_graph_example_runs(python, tmp_path):
     assert "30 batches from 3 samplers match" in printed
 
 
+def test_the_learners_actors_get_better(python, tmp_path):
+    printed = run(python, ROOT / "examples/learner_and_actors.py", cwd=tmp_path, quiet=True)
+    first, *_, last = map(int, re.findall(r"(\d+)%", printed))
+    assert first < 45 < 75 < last
+
+
 def test_the_pool_example_survives_a_segfault(python, tmp_path):
     printed = run(python, ROOT / "examples/decode_images.py", cwd=tmp_path)
     assert len(set(re.findall(r"60 images in .* \(checksum (\d+)\)", printed))) == 1
@@ -191,6 +197,9 @@ def test_one_setting_moves_the_examples_to_vulkan(request, tmp_path, monkeypatch
         sure, right = map(int, re.search(r"500, .* (\d+), .* (\d+)", printed).groups())
         assert 250 < 0.97 * sure < right <= sure < 500
         assert "Every result matches NumPy's" in printed
+        printed = run(python, ROOT / "examples/shared_weights.py", cwd=tmp_path)
+        assert f"bytes of {backend}:0, once" in printed
+        assert len(set(re.findall(r"worker (\d+) is right about 9.* 0 bytes", printed))) == 3
     cartoon = pixels(tmp_path / "vulkan.png")
     assert np.array_equal(cartoon, pixels(tmp_path / "shm.png"))
     assert 0.02 < (cartoon[..., :3] == 0).all(axis=2).mean() < 0.2  # outlines, and not only those

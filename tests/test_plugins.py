@@ -10,7 +10,7 @@ import hal
 from hal._facade import inner_of
 from hal.plugin import HookSpecs, hookimpl
 from hal.plugin.discovery import host_hooks
-from support.processes import run_python
+from support.processes import TESTS, run_python
 from support.service import Service
 
 pytestmark = pytest.mark.usefixtures("only_these_backends")
@@ -128,6 +128,14 @@ def test_hooks_left_out_fall_through_to_the_host_and_the_rest_do_not(install_bac
     assert len(host_opens) == 1
 
 
+def test_a_backend_with_no_hal_open_is_not_given_the_hosts_abilities(install_backend, monkeypatch):
+    monkeypatch.syspath_prepend(TESTS.parent / "examples/disk_backend")
+    install_backend("disk", "plughal_disk:DiskBackend")
+    with hal.open("disk") as device:
+        assert (device.features, device.limits.item_types) == (set(), set())
+        assert device.put(np.eye(2, 3)).T.astype("i4").numpy().tolist() == [[1, 0], [0, 1], [0, 0]]
+
+
 def test_a_wrapper_sees_every_hook(install_backend):
     seen = set()
 
@@ -159,6 +167,8 @@ def test_a_wrapper_sees_every_hook(install_backend):
         with hal.open("shm", isolated=True) as device:
             (event := device.stream().record(timing=True)).elapsed_since(event)
             device.stream().launch(device.kernel(python=dict), groups=device.zeros(4, "u4")[::2])
+        with hal.open("shm") as device, hal.publish("model", np.ones(2), device=device):
+            assert hal.watch("model", device=device).latest().numpy().sum() == 2
         hal.unlink("model", missing_ok=True)
         assert (hal.bundles(), hal.gc()) == ([], 0)
         with pytest.raises(hal.NotFoundError):

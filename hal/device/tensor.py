@@ -97,6 +97,11 @@ class Tensor(DeviceArray[View]):
         return self._inner.is_freed()
 
     @property
+    def read_only(self) -> bool:
+        """Is it a bundle's? A command that would write to it then raises ValueError."""
+        return self._inner.is_read_only()
+
+    @property
     def native(self) -> Any:
         """The driver's own name for its first item, or None if it has no bytes.
 

@@ -11,6 +11,7 @@ cdef class Block(History):
     cdef readonly Py_ssize_t offset
     cdef public object shares, held
     cdef public Py_ssize_t pins
+    cdef public bint is_constant
     cdef object _owner
 
     cpdef Span whole(self)

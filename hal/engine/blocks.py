@@ -24,6 +24,8 @@ class Block(History):
         self.held: History | None = None
         #: How many know where it lies. Its storage may move to another block only while none does.
         self.pins = 0
+        #: Is it a bundle's, which no command may write?
+        self.is_constant = False
         self._owner = owner
 
     def whole(self) -> "Span":
@@ -81,6 +83,10 @@ class Span:
             return
         if block is not None:
             block.pins -= 1
+
+
+def read_only(subject: str = "The tensor") -> ValueError:
+    return ValueError(f"{subject} is a bundle's, and is read-only. Write to its .copy() instead.")
 
 
 def joined(spans: Iterable[Span]) -> list[Span]:

@@ -99,6 +99,8 @@ def move_if_worthwhile(storage: Storage, deadline: float) -> None:
     engine, block = storage.engine, storage.block
     if block is None or block.chunk.borrowed is not None or block.nbytes < _MOVED_FROM_BYTES:
         return
+    if block.is_constant:
+        return
     storage.loans += 1
     most = min(descriptor_allowance(), _MOST_ALLOCATIONS)
     if storage.loans < 2 or len(engine.shares.kept) >= most or block.pins or block.shares:

@@ -23,7 +23,7 @@ from hal.engine.hazards import Marks
 from hal.engine.shares import Share, Shares
 from hal.engine.timeline import Point, Timeline
 from hal.errors import ClosedError, DeviceLostError, HalError
-from hal.plugin import DeviceInfo, Limits
+from hal.plugin import DeviceInfo
 from hal.plugin.dispatch import Hooks
 
 #: A wait in a driver may block signals, so it is cut up for Ctrl-C to get in.
@@ -71,7 +71,9 @@ class Lifetime:
         self.hooks = hooks
         self.info = info
         self.closed = False
-        self.can_vanish = "hal_check" in hooks.present
+        self._is_remote = self.can_vanish = "hal_check" in hooks.present
+        #: Each has a `check`, which raises DeviceLostError if memory that the device uses has gone.
+        self._dependencies = weakref.WeakSet[Any]()
         #: The error that every use raises, once the device is closed or lost.
         self.refusal: tuple[type[HalError], str] | None = None
         self._phase = Phase.UNOPENED
@@ -92,8 +94,7 @@ class Lifetime:
         self._dropped: deque[tuple[_Resource, Any]] = deque()
         self._dropped_bytes = 0
         self._parked: dict[Timeline, list[tuple[int, int, _Resource, Marks]]] = {}
-        hooks.device_id = info.id
-        self.limits = hooks.hal_open(info) or Limits()
+        self.limits = hooks.open(info)
         self._phase = Phase.OPEN
         _living.add(self)
         self._default = self.new_timeline()
@@ -183,12 +184,26 @@ class Lifetime:
         assert self._exchange is not None
         return self._exchange
 
+    def depend_on(self, memory: Any) -> None:
+        """For as long as it lives, the device is lost if its `check` raises DeviceLostError."""
+        with self.lock:
+            self._dependencies.add(memory)
+            self.can_vanish = True
+
     def confirm(self) -> None:
-        """Make sure that a device in another process is still there, as a wait must."""
+        """Make sure that what other processes keep for it is still there, as a wait must."""
         if not self.can_vanish:
             return
         try:
-            self.hooks.hal_check()
+            if self._is_remote:
+                self.hooks.hal_check()
+            if self._dependencies:
+                with self.lock:
+                    dependencies = list(self._dependencies)
+                for each in dependencies:
+                    each.check()
+            if self.refusal is not None and self.refusal[0] is DeviceLostError:
+                self.check_open()
         except DeviceLostError as error:
             self.note_loss(error)
             raise
@@ -409,7 +424,7 @@ class Lifetime:
     def drain_at_exit(self) -> None:
         """A driver that is torn down under running work may crash the process as it exits."""
         if self._phase is _OPEN:
-            self.drain(_ISOLATED_EXIT_SECONDS if self.can_vanish else math.inf)
+            self.drain(_ISOLATED_EXIT_SECONDS if self._is_remote else math.inf)
 
     def adopt_in_child(self) -> None:
         """After a fork, which leaves no other thread and no working driver."""

@@ -23,6 +23,10 @@ cdef class Queue:
 cpdef Queue queue_for(engine, stream)
 
 
+@cython.locals(span=Span)
+cpdef check_writable(list spans)
+
+
 @cython.locals(span=Span, mark=dict)
 cpdef issue(Timeline timeline, list reads, list writes, hook, tuple arguments)
 

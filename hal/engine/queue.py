@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from hal._facade import Facade, inner_of
 from hal.engine.backlog import Entry, Lane, next_number, position
-from hal.engine.blocks import Span, shares_of
+from hal.engine.blocks import Span, read_only, shares_of
 from hal.engine.failures import detach
 from hal.engine.memory import Engine
 from hal.engine.timeline import Timeline
@@ -54,6 +54,8 @@ class Queue:
     ) -> None:
         """Queue a command, hold it back for a callback, or capture it."""
         engine, timeline = self.engine, self.timeline
+        if hook is not None:
+            check_writable(writes)
         with engine.lock:
             if engine.refusal is not None:
                 engine.check_open()
@@ -95,6 +97,7 @@ class Queue:
 
         self.engine.check_open()
         self.check_not_captured()
+        check_writable(writes)
         self._run_in_order(Entry(action, reads, writes))
         self.pace(COMMAND_BYTES)
 
@@ -222,6 +225,12 @@ def queue_for(engine: Engine, stream: object) -> Queue:
     if queue.engine is not engine:
         raise ValueError(f"{stream!r} belongs to another open device. Use one of this device's.")
     return queue
+
+
+def check_writable(spans: list[Span]) -> None:
+    for span in spans:
+        if span.block.is_constant:
+            raise read_only()
 
 
 def issue(

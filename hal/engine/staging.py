@@ -11,7 +11,7 @@ import numpy as np
 from hal._native import copy_array
 from hal.engine import registered
 from hal.engine.backlog import Entry
-from hal.engine.blocks import Span
+from hal.engine.blocks import Span, read_only
 from hal.engine.hazards import Marks, have_finished
 from hal.engine.memory import STAGING_BYTES, Engine, StagingBuffer
 from hal.engine.queue import COMMAND_BYTES, Queue, issue
@@ -35,6 +35,8 @@ _CACHE_BYTES = 32 << 20
 def upload(queue: Queue, target: Span, source: Array, total: int = 0) -> None:
     """`total` is the size of the whole transfer, if this is only a part of it."""
     block, nbytes = target.block, target.nbytes
+    if block.is_constant:
+        raise read_only()
     is_bulk = total > _CACHE_BYTES or nbytes > _CACHE_BYTES
     if block.view is None:
         if nbytes <= _SMALL_BYTES and not block.shares and _upload_small(queue, target, source):

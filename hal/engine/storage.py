@@ -140,6 +140,10 @@ class View:
     def is_freed(self) -> bool:
         return self.storage.freed or self.storage.engine.closed
 
+    def is_read_only(self) -> bool:
+        block = self.storage.block
+        return block is not None and block.is_constant
+
     def is_readable(self) -> bool:
         return not self.is_freed() and self.storage.kind != "storage"
 
@@ -166,6 +170,7 @@ class View:
 
     def __repr__(self) -> str:
         where = f"{self.storage.kind} memory of {self.storage.engine.info.id}"
+        where += ", read-only" * self.is_read_only()
         return f"<hal.Tensor {self.dtype} {self.shape}, {'freed' if self.is_freed() else where}>"
 
 

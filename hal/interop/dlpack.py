@@ -106,8 +106,16 @@ def capsule_for(
 
 def mark_copied(capsule: Any) -> Any:
     """Say that its consumer is the memory's only owner. A capsule with no version cannot."""
+    return _mark(capsule, _IS_COPIED)
+
+
+def mark_read_only(capsule: Any) -> Any:
+    return _mark(capsule, _READ_ONLY)
+
+
+def _mark(capsule: Any, flag: int) -> Any:
     if _is_named(capsule, b"dltensor_versioned"):
-        _Versioned.from_address(_pointer_of(capsule, b"dltensor_versioned")).flags |= _IS_COPIED
+        _Versioned.from_address(_pointer_of(capsule, b"dltensor_versioned")).flags |= flag
     return capsule
 
 

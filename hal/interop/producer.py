@@ -90,9 +90,23 @@ def capsule(
         if copy:
             view = duplicate()
         stream = stream or DEFAULT_STREAM
+    if view.is_read_only() and (max_version or (0, 0)) < (1, 0):
+        raise BufferError(
+            f"{view!r} is read-only, which DLPack before 1.0 cannot say. Pass its .copy()."
+        )
     array, keeper = _share(view, stream)
     made = dlpack.capsule_for(array, device, keeper, max_version)
+    if view.is_read_only():
+        return dlpack.mark_read_only(made)
     return dlpack.mark_copied(made) if copy else made
+
+
+def unmarked_capsule(view: View, to_host: Callable[[], Array]) -> Any:
+    """For a library that has no read-only arrays, and is trusted not to write."""
+    if (device := device_of(view)) == CPU and not view.nbytes:
+        return dlpack.capsule_of(to_host(), None)
+    array, keeper = _share(view, DEFAULT_STREAM)
+    return dlpack.capsule_for(array, device, keeper, None)
 
 
 def array_interface(view: View) -> tuple[dict[str, Any], object]:
@@ -113,7 +127,7 @@ def array_interface(view: View) -> tuple[dict[str, Any], object]:
         "typestr": dtype.str,
         "descr": dtype.descr,
         "strides": array.strides,
-        "data": (array.address, False),
+        "data": (array.address, view.is_read_only()),
         "stream": None,
     }, keeper
 

@@ -298,5 +298,5 @@ def start(choice: Choice | None) -> tuple[Hooks, DeviceInfo]:
             raise UnknownBackendError(str(error).partition(": ")[2]) from None
         raise as_own(error) from None
     absent = {name: None for hook in _IF_PRESENT if (name := f"hal_{hook}") not in traits.hooks}
-    fitted = type("Proxy", (Proxy,), {**traits.kernels, **absent})
+    fitted = type("Proxy", (Proxy,), {**traits.attributes, **absent})
     return hooks_of(fitted(worker, traits)), traits.info

@@ -15,15 +15,21 @@ from hal.shared.arrays import keep_here
 
 #: Most allocations are over in this time, and are answered at once.
 _BRIEF_SECONDS = 0.005
-_KERNEL_TRAITS = ("kernel_forms", "slang_target", "preprocesses", "conformance_kernels")
+_ATTRIBUTES = (
+    "kernel_forms",
+    "slang_target",
+    "preprocesses",
+    "conformance_kernels",
+    "exports_outlive",
+)
 
 
 class Traits(NamedTuple):
     info: DeviceInfo
     limits: Limits
     hooks: frozenset[str]
-    #: The backend's attributes that say which kernels it runs.
-    kernels: dict[str, Any]
+    #: The backend's own, which say what it can do.
+    attributes: dict[str, Any]
     #: Is "device" memory mapped?
     is_unified: bool
 
@@ -33,8 +39,7 @@ class Service:
 
     def __init__(self, choice: Choice | None) -> None:
         self._hooks, self._info = choose(choice)
-        self._hooks.device_id = self._info.id
-        self._limits = self._hooks.hal_open(self._info) or Limits()
+        self._limits = self._hooks.open(self._info)
         self._handles: dict[int, Any] = {}
         #: The shared memory under, or beside, each allocation that the client has a view of.
         self._shared: dict[int, Bytes] = {}
@@ -49,8 +54,8 @@ class Service:
         probe = hooks.hal_alloc(256, "device", False)
         is_unified = probe.view is not None and probe.coherent and "hal_register" in hooks.present
         hooks.hal_free(probe)
-        kernels = {name: getattr(hooks.owner, name) for name in _KERNEL_TRAITS}
-        return pickle.dumps(Traits(self._info, self._limits, hooks.present, kernels, is_unified))
+        attributes = {name: getattr(hooks.owner, name) for name in _ATTRIBUTES}
+        return pickle.dumps(Traits(self._info, self._limits, hooks.present, attributes, is_unified))
 
     def run(self, first: int, batch: bytes) -> None:
         """`first` numbers its first command. A batch may come again, longer, after Ctrl-C."""

@@ -10,6 +10,7 @@ from hal.config import host_choice
 from hal.errors import BackendUnavailableError, ConfigError
 from hal.plugin.dispatch import Hooks
 from hal.plugin.handles import Backend
+from hal.plugin.sandboxes import blocked_call
 from hal.plugin.specs import API_VERSION
 
 if TYPE_CHECKING:
@@ -67,9 +68,10 @@ def load_backend(reference: str) -> type[Backend]:
     except BackendUnavailableError:
         raise
     except (Exception, SystemExit) as error:
+        remedy = isinstance(error, OSError) and blocked_call(error)
         raise BackendUnavailableError(
-            f"Backend {reference} failed to load: {type(error).__name__}: {error}. "
-            "Reinstall or remove its package."
+            f"Backend {reference} failed to load: {type(error).__name__}: {error}."
+            + (remedy or " Reinstall or remove its package.")
         ) from error
     if not (isinstance(found, type) and issubclass(found, Backend)):
         raise BackendUnavailableError(

@@ -1,6 +1,7 @@
 """Hook calls: straight to the backend, or through pluggy while a plugin wraps them."""
 
 import contextlib
+import dataclasses
 import os
 import threading
 import weakref
@@ -10,7 +11,7 @@ from typing import Any
 import pluggy
 
 from hal.errors import BackendUnavailableError
-from hal.plugin.handles import Backend
+from hal.plugin.handles import Backend, DeviceInfo, Limits
 from hal.plugin.specs import HOOK_SETS, HOST_ROLES, OPTIONAL_HOOKS, HookSpecs, board
 
 _NAMES = tuple(name for name in dir(HookSpecs) if name.startswith("hal_"))
@@ -54,8 +55,8 @@ class Hooks(HookSpecs):
         self.needs_device = "hal_alloc" not in missing or not self.roles
         if only_roles:
             missing = self._keep_only(backend, [n for role in self.roles for n in _ROLES[role]])
-        if "channels" in self.roles:  # the host's know nothing of this backend's channels
-            missing = [name for name in missing if name not in _ROLES["channels"]]
+        for role in self.roles:  # the host's know nothing of this backend's channels or store
+            missing = [name for name in missing if name not in _ROLES[role]]
         #: The backend whose memory and streams these are.
         self.owner = backend
         if gaps := [name for name in missing if "hal_alloc" in missing or name not in _OPTIONAL]:
@@ -64,13 +65,29 @@ class Hooks(HookSpecs):
                 self.owner = fallback
             # Register only the gaps: under `firstresult`, a hook that returns None would go on
             # to run in the host backend as well.
-            self._manager.register(_part_of(fallback, [n for n in gaps if hasattr(fallback, n)]))
+            self._manager.register(
+                _part_of(fallback, [n for n in gaps if getattr(fallback, n, None)])
+            )
+        self._has_own_limits = self.owner is not backend or "hal_open" not in gaps
         #: The hooks that may be called: all but the optional ones that the backend lacks.
         self.present = frozenset(name for name in _NAMES if self._caller(name).get_hookimpls())
         self._wrappers: dict[object, object] = {}
         with _lock:
             self.rewrap()
             _live.add(self)
+
+    def open(self, info: DeviceInfo) -> Limits:
+        """Call `hal_open`. What the limits offer is left out unless this backend's hooks do it."""
+        self.device_id = info.id
+        limits = self.hal_open(info) or Limits()
+        features, item_types = limits.features, limits.item_types
+        if not self._has_own_limits:  # they are the host backend's
+            features = item_types = frozenset()
+        if "hal_dispatch" not in self.present:
+            features -= {"indirect_launch", "dynamic_shared_memory"}
+        if "hal_copy_items" not in self.present:
+            item_types = frozenset()
+        return dataclasses.replace(limits, features=features, item_types=item_types)
 
     def _caller(self, name: str) -> pluggy.HookCaller:
         caller: pluggy.HookCaller = getattr(self._manager.hook, name)
@@ -169,7 +186,7 @@ def _check_complete(backend: Backend, missing: list[str]) -> None:
     required = ["hal_devices"]
     if backend.is_host:
         required = [name for name in _NAMES if name not in _OPTIONAL] + ["hal_export"]
-    elif not _OPTIONAL.issubset([*missing, *_ROLES["channels"], *_BOARDS]):
+    elif not _OPTIONAL.issubset([*missing, *_ROLES["channels"], *_ROLES["store"], *_BOARDS]):
         required.append("hal_alloc")
     if backend.kernel_forms:
         required.append("hal_kernel")

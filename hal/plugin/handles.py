@@ -13,6 +13,9 @@ Bytes: TypeAlias = "np.ndarray[tuple[int, ...], np.dtype[np.uint8]]"
 Kind: TypeAlias = Literal["device", "host", "storage"]
 #: One stretch of a copy: (source offset, target offset, size), in bytes.
 Region: TypeAlias = tuple[int, int, int]
+#: Which bundle a name leads to: when it got the name, in nanoseconds as `time.time_ns` counts, and
+#: any number that tells it from another with that time.
+Mark: TypeAlias = tuple[int, int]
 
 
 class Backend:
@@ -41,6 +44,9 @@ class Backend:
     conformance_kernels: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     #: May `hal_copy` read the memory, and `hal_wait` take the events, of its other open devices?
     has_peers: ClassVar[bool] = False
+    #: Does an `Export` keep its memory by itself, after `hal_free` and its exporter's death, and
+    #: can the exporter import it too? If not, a bundle on the device needs a process to hold it.
+    exports_outlive: ClassVar[bool] = False
     #: The process that has the device, if that is another. Its memory is then not for DLPack.
     pid: int | None = None
 
@@ -108,8 +114,10 @@ class BundleInfo:
     #: Has a bundle a publisher or a reader, or a server a client? None if there is no telling.
     in_use: bool | None = field(default=None, compare=False)
     persists: bool = field(default=False, compare=False)
-    #: A server's process.
+    #: A server's process, or the one that holds a bundle's memory on a device.
     pid: int | None = field(default=None, compare=False)
+    #: The id of the device that has a bundle's arrays, which `nbytes` then counts too.
+    device: str | None = field(default=None, compare=False)
 
 
 class Memory:

@@ -6,7 +6,9 @@ import time
 from pathlib import Path
 from typing import Any
 
+from hal.device.selection import device_for
 from hal.device.tensor import Tensor
+from hal.shared.bundles import attach
 
 
 class Borrower:
@@ -41,6 +43,11 @@ class Borrower:
 
     def keep(self, tensor: Tensor) -> None:
         self._kept = tensor
+
+    def attach(self, name: str, device_id: str) -> Any:
+        """Keep a bundle's tensors, and return their values."""
+        self._attached = attach(name, device=(device := device_for(device_id)))
+        return device.get(self._attached)
 
     def use_kept(self) -> Any:
         assert self._kept is not None

@@ -110,21 +110,15 @@ class Original:
         status = os.fstat(self._descriptor.fileno())
         if not os.path.samestat(status, os.stat(self._path)):
             raise FileExistsError(self._path)
-        folder, name = os.path.split(self._path)
-        with (
-            Descriptor(os.open(folder, os.O_PATH)) as here,
-            open(os.open(folder, os.O_TMPFILE | os.O_WRONLY), "wb") as copy,
-        ):
-            os.fchmod(copy.fileno(), stat.S_IMODE(status.st_mode))
-            self._copy_to(copy)
-            passing = f".{os.urandom(8).hex()}"
-            # Only with a dir_fd does os.link follow the link in /proc.
-            os.link(f"/proc/self/fd/{copy.fileno()}", passing, dst_dir_fd=here)
-            try:
-                os.rename(passing, name, src_dir_fd=here, dst_dir_fd=here)
-            except OSError:
-                os.unlink(passing, dir_fd=here)
-                raise
+        passing = os.path.join(os.path.dirname(self._path), f".{os.urandom(8).hex()}")
+        try:
+            with open(passing, "xb") as copy:
+                os.fchmod(copy.fileno(), stat.S_IMODE(status.st_mode))
+                self._copy_to(copy)
+            os.rename(passing, self._path)
+        finally:
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(passing)
 
     def _copy_to(self, target: BinaryIO) -> None:
         """Leave out lines that a full disk cut short. It never writes more than it has read."""

@@ -5,7 +5,15 @@ import numpy as np
 from hal.engine.arranged import view_for
 from hal.engine.blocks import Span, shares_of
 from hal.engine.items import copy_items, gathered
-from hal.engine.queue import COMMAND_BYTES, Queue, copy_arguments, issue, order, queue_for
+from hal.engine.queue import (
+    COMMAND_BYTES,
+    Queue,
+    check_writable,
+    copy_arguments,
+    issue,
+    order,
+    queue_for,
+)
 from hal.engine.staging import download, upload
 from hal.engine.storage import View, new_view
 
@@ -36,6 +44,7 @@ def copy(queue: Queue, source: View, target: View) -> None:
         queue.copy(read, written)
         return
     theirs = queue_for(source.storage.engine, None)
+    check_writable([written])
     queue.check_not_captured()
     theirs.check_not_captured()
     if _copy_from_peer(theirs, read, queue, written):

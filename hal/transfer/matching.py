@@ -10,7 +10,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from hal._facade import inner_of
 from hal._native import address_of
-from hal.engine.blocks import Block
+from hal.engine.blocks import Block, read_only
 from hal.engine.checks import device_dtype
 from hal.engine.memory import Engine
 from hal.engine.storage import View, view_of
@@ -68,6 +68,8 @@ def check_targets(
 ) -> None:
     """Each tensor of `out` must be able to take its leaf. `pairs` has them, in that order."""
     for (index, source), (tensor, leaf) in zip(sources.items(), pairs):
+        if tensor.is_read_only():
+            raise read_only(out.path(index))
         is_array = type(leaf) is np.ndarray
         if is_array and tensor.storage.kind == "storage":
             tensor.check_host_access("written", out.path(index))

@@ -90,9 +90,14 @@ def duplicate(queue: Queue, view: View) -> View:
     return copied
 
 
-def _sources(queue: Queue, tree: Any) -> Flat:
+def borrower_for(queue: Queue) -> Callable[[Any], DeviceArray[View] | None] | None:
+    """What a `Flat` takes, so that other libraries' arrays on this device are used in place."""
     consume = consumer_for(queue)
-    flat = flatten(tree, "tree", consume and functools.partial(_as_leaf, consume))
+    return consume and functools.partial(_as_leaf, consume)
+
+
+def _sources(queue: Queue, tree: Any) -> Flat:
+    flat = flatten(tree, "tree", borrower_for(queue))
     flat.check_dtypes()
     check_sources(flat, by_host=False)
     if queue.timeline.captured is not None and np.ndarray in map(type, flat.arrays):

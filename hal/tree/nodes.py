@@ -1,40 +1,67 @@
 """Finding one's way in a tree's structure: paths, parts, and how two structures differ."""
 
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, islice
 from typing import Any
 
 from hal._checks import did_you_mean
-from hal._native.terms import ARRAY, DICT, ORDERED_DICT, TUPLE, Node, step
+from hal._native.terms import ARRAY, DICT, ORDERED_DICT, TUPLE, VALUE, Node, step
 from hal.errors import NotFoundError
-from hal.tree.kinds import Pairs, StandIn
+from hal.tree.kinds import Pairs, Pickled, StandIn
 
 _MOST_HINTS = 1000
 
 
-def descend(node: Node, tree: Any, path: Sequence[str | int], label: str) -> Any:
-    """The part of `tree`, whose structure is `node`, to which keys, indices and fields lead."""
+def descend(
+    node: Node, path: Sequence[str | int], label: str, keys_of: Callable[[Node, int, int], Any]
+) -> tuple[Node, int, int]:
+    """The node to which keys, indices and fields lead, and how many arrays and values precede it.
+
+    `keys_of` is given the same for the list that has a dict's unusual keys, and makes that list.
+    """
+    arrays = values = 0
     for key in path:
         if isinstance(node, str):
             raise NotFoundError(f"{label} is {_sketch(node)}, so it has no {key!r}.")
         kind, keys, children = node
         if isinstance(kind, type) and issubclass(kind, Pairs):
-            kind, keys, children = DICT, list(tree), children[1][2]
+            keys = keys_of(children[0], arrays, values)
+            arrays += count_leaves(children[:1], ARRAY)
+            values += count_leaves(children[:1], VALUE)
+            node = kind, keys, children = DICT, keys, children[1][2]
         elif isinstance(kind, type) and issubclass(kind, StandIn):
-            raise NotFoundError(f"{label} is one {type(tree).__name__}, so it has no {key!r}.")
+            what = "object" if kind is Pickled else kind.__name__
+            raise NotFoundError(f"{label} is one {what}, so it has no {key!r}.")
         known: Sequence[Any] = range(len(children)) if keys is None else keys
         if key not in known:
             hint = did_you_mean(str(key), map(str, islice(known, _MOST_HINTS)))
             raise NotFoundError(f"{label} is {_sketch(node)}, with no {key!r}. {hint}".rstrip())
         index = known.index(key)
         label += step(kind, keys, index)
-        if isinstance(tree, tuple):
-            tree = tree[index]
-        else:
-            tree = getattr(tree, str(key)) if _likeness(kind) is None else tree[key]
+        arrays += count_leaves(children[:index], ARRAY)
+        values += count_leaves(children[:index], VALUE)
         node = children[index]
-    return tree
+    return node, arrays, values
+
+
+def count_leaves(nodes: Sequence[Node], code: str) -> int:
+    """Of one kind: ARRAY or VALUE."""
+    if isinstance(nodes, str):
+        return nodes.count(code)
+    return sum(count_leaves(node if isinstance(node, str) else node[2], code) for node in nodes)
+
+
+def pickled_leaves(node: Node, first: int = 0) -> Iterator[int]:
+    """The positions, among the array leaves, of those that belong to pickled objects."""
+    if isinstance(node, str):
+        return
+    if node[0] is Pickled:
+        yield from range(first, first + _count_arrays(node))
+    elif not isinstance(node[2], str):
+        for child in node[2]:
+            yield from pickled_leaves(child, first)
+            first += _count_arrays(child)
 
 
 def array_path(node: Node, ties: Sequence[int] | None, label: str, index: int) -> str:
@@ -92,8 +119,7 @@ def _likeness(kind: Any) -> str | None:
 
 
 def _count_arrays(node: Node) -> int:
-    children = node if isinstance(node, str) else node[2]
-    return children.count(ARRAY) if isinstance(children, str) else sum(map(_count_arrays, children))
+    return count_leaves([node], ARRAY)
 
 
 def _difference(expected: Node, found: Node, path: str) -> str:

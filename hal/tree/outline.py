@@ -21,6 +21,7 @@ from hal._native.terms import (
 )
 from hal.tree.arrays import to_torch
 from hal.tree.flatten import Flat
+from hal.tree.nodes import count_leaves, descend
 from hal.tree.records import check_class, check_keys, describe_class, maker_of, resolve_class
 from hal.tree.text import from_json, to_json
 
@@ -42,6 +43,26 @@ class Outline:
             for index in self.torch:
                 leaves[index] = tensors[id(leaves[index])]
         return build(self.node, leaves, values, maker_of)
+
+    def part(
+        self, path: Sequence[str | int], arrays: list[Any] | None, values: list[Any], label: str
+    ) -> "tuple[Outline, list[int], list[Any]]":
+        """The part to which a path leads, the indices of its distinct arrays, and its values."""
+
+        def cut(node: Node, first: int, first_value: int) -> tuple[Outline, list[int], list[Any]]:
+            span = range(first, first + count_leaves([node], ARRAY))
+            indices = span if self.ties is None else self.ties[span.start : span.stop]
+            places = {index: place for place, index in enumerate(dict.fromkeys(indices))}
+            own = values[first_value : first_value + count_leaves([node], VALUE)]
+            return Outline(node, [places[index] for index in indices]), list(places), own
+
+        def keys_of(*place: Any) -> Any:
+            outline, picks, own = cut(*place)
+            if arrays is None and picks:
+                raise TypeError(f"{label} has keys that hold arrays. Attach the whole tree.")
+            return outline.build([arrays[index] for index in picks] if arrays else [], own)
+
+        return cut(*descend(self.node, path, label, keys_of))
 
 
 def encode_outline(flat: Flat) -> tuple[bytes, set[str]]:

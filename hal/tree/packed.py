@@ -4,6 +4,7 @@ Four sections lie end to end: the arrays, the outline, the layout and the values
 """
 
 import struct
+from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -25,6 +26,8 @@ MALFORMED = (
     ValueError,
     struct.error,
 )
+_MOST_REMEMBERED_ITEMS = 2048
+_recent: "deque[tuple[object, Plan]]" = deque(maxlen=4)
 
 
 class Plan:
@@ -44,6 +47,21 @@ class Plan:
         check_metadata(KEYS, len(self.description))
         #: Of the arrays, the outline and the layout.
         self.sizes = (self.layout.nbytes, len(outline), len(layout))
+
+
+def plan_for(flat: Flat, specs: Iterable[Spec]) -> Plan:
+    """A loop that publishes trees of one form makes one plan."""
+    if flat.items > _MOST_REMEMBERED_ITEMS:
+        return Plan(flat, specs)
+    key = flat.node, flat.ties, (specs := tuple(specs))
+    for known, plan in _recent.copy():
+        if known == key:
+            return plan
+    plan = Plan(flat, specs)
+    # A class may come to be described otherwise, and equal structured dtypes may differ in flags.
+    if not plan.forms and not any(dtype.names for dtype, _ in specs):
+        _recent.appendleft((key, plan))
+    return plan
 
 
 class Description:

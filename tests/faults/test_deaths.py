@@ -53,6 +53,12 @@ def persist_and_unlink():
     hal.unlink("weights")
 
 
+def publish_again_and_again():
+    for _ in range(3):
+        bundle = hal.publish("weights", NEW, replace=True)
+    bundle.close()
+
+
 def write_records():
     with hal.BundleWriter("weights", replace=True) as writer:
         for array in writer.reserve_dict({"a": (5000, "i8"), "b": (3, "i8")}).values():
@@ -61,7 +67,9 @@ def write_records():
 
 
 @pytest.mark.parametrize("is_replacing", [False, True])
-@pytest.mark.parametrize("publisher", [publish_and_close, persist_and_unlink, write_records])
+@pytest.mark.parametrize(
+    "publisher", [publish_and_close, persist_and_unlink, publish_again_and_again, write_records]
+)
 def test_a_publisher_leaves_a_whole_bundle_or_none(
     publisher, is_replacing, shm_folder, monkeypatch
 ):
@@ -87,6 +95,22 @@ def test_a_publisher_leaves_a_whole_bundle_or_none(
         hal.gc()
         assert os.listdir(shm_folder) == ["weights.bundle"] * is_replacing
     assert seen == {None, 2} | ({1} if is_replacing else set())
+
+
+def test_a_publisher_on_a_device_leaves_a_whole_bundle_or_none(shm_folder, monkeypatch):
+    monkeypatch.setattr("plughal_shm.folder._RENAME_PATIENCE_SECONDS", 0.01)
+    seen = set()
+    with hal.open("shm") as device:
+        hal.publish("weights", OLD, device=device)
+        for kill in stopped_at_each_step(
+            lambda: hal.publish("weights", NEW, replace=True, device=device).close()
+        ):
+            kill()
+            seen.add(version_of("weights"))
+            hal.publish("weights", OLD, replace=True, device=device)
+        hal.unlink("weights", missing_ok=True)
+    hal.gc()
+    assert (seen, os.listdir(shm_folder)) == ({None, 1}, [])
 
 
 def test_a_stopped_publisher_holds_up_its_own_name_at_most_and_says_so(monkeypatch):

@@ -23,6 +23,7 @@ def counts(short, long):
 VICTIMS = {
     "sharing": ("publisher", "server", "client", "worker", "isolated"),
     "serving": ("replicator", "fleet_client", "a server's replica", "a worker's replica"),
+    "versions": ("learner", "follower", "forker", "copier", "referrer"),
 }
 
 

@@ -22,6 +22,7 @@ import numpy as np
 import hal
 from hal._facade import inner_of
 from hal.ipc.server import reserve
+from hal.plugin.discovery import host_hooks
 from hal.testing.kernels import Kernels
 from support import programs
 from support.processes import fork, holdings, wait_for_holdings, wait_until
@@ -149,6 +150,75 @@ def reader(chance):
             yield
 
 
+def learner(chance):
+    device = hal.open("shm")
+    while True:
+        name, is_resident = _NAMES[0], chance.random() < 0.1
+        persist = not is_resident and chance.random() < 0.1
+        where = device if is_resident else None
+        hal.publish(name, _stamped(chance), replace=True, persist=persist, device=where)
+        yield
+
+
+def _versions():
+    watch, version = hal.watch(_NAMES[0]), 0
+    for tree in watch:
+        assert version < (version := watch.version)
+        yield _check(tree)
+
+
+def follower(chance):
+    """It mostly moves on, so that pages are reused, and keeps a version now and then."""
+    kept = collections.deque(maxlen=2)
+    for tree in _versions():
+        if chance.random() < 0.2:
+            kept.append(tree)
+        for each in kept:
+            _check(each)
+        yield
+
+
+def forker(chance):
+    versions = _versions()
+    while True:
+        held = [next(versions)]
+        pid = fork(lambda held=held: (time.sleep(0.01), _check(held[0])))
+        held.clear()
+        next(versions)  # so that only the child has it
+        assert os.waitpid(pid, 0)[1] == 0
+        yield
+
+
+def copier(chance):
+    """Its mapping is copy-on-write, as torch's is, and most of its pages are never copied."""
+    while True:
+        if (data := host_hooks().hal_attach(_NAMES[0], True)) is not None:
+            data[-1] ^= 1
+            before = data.copy()
+            time.sleep(0.01)
+            assert np.array_equal(data, before)
+            yield
+
+
+def referrer(chance):
+    """It has let go of a version by the time that its worker looks at it."""
+    with hal.spawn(Service) as worker:
+        for tree in _versions():
+            worker.call("keep", tree)
+            del tree
+            time.sleep(0.005)
+            _check(*worker.call("all_kept"))
+            worker.call("forget")
+            yield
+
+
+def device_follower(chance):
+    device = hal.open("shm")
+    for tree in hal.watch(_NAMES[0], device=device):
+        _check(device.get(tree))
+        yield
+
+
 def server(chance):
     device = hal.open("shm")
     running = hal.Server(Service(), "service", threads=chance.choice((1, 2))).start()
@@ -273,6 +343,7 @@ _CHILDREN = {
 _ROLES = {
     "sharing": (server, publisher, publisher, reader, reader, client, client, parent, device_user),
     "serving": (fleet, fleet_client, fleet_client, replicator),
+    "versions": (learner, learner, follower, forker, copier, referrer, device_follower),
 }
 
 
@@ -305,7 +376,8 @@ def _storm(kills, seed, roles):
         for actor in actors:
             actor.await_progress()
         rounds = sum(actor.rounds for actor in actors[1:])
-        (_check_fleet_is_idle if actors[0].role is fleet else _check_server_is_bare)(actors)
+        if check := {fleet: _check_fleet_is_idle, server: _check_server_is_bare}.get(roles[0]):
+            check(actors)
     finally:
         for actor in actors:
             with contextlib.suppress(OSError, AssertionError):

@@ -15,6 +15,7 @@ from hal._threads import start_thread
 from hal.errors import HalError, WorkerDiedError
 from hal.ipc.references.carrier import ReferenceLink
 from hal.ipc.wire.logs import Inlet
+from hal.plugin import blocked_call
 from hal.plugin.discovery import describe_host, host_hooks
 
 _log = logging.getLogger("hal")
@@ -109,6 +110,7 @@ class Process:
                 undo.pop_all()
         except OSError as error:
             remedy = " Close some files, or raise `ulimit -n`." * (error.errno == errno.EMFILE)
+            remedy += blocked_call(error)
             raise HalError(
                 f"Could not start a worker with {sys.executable}: {error}.{remedy}"
             ) from error

@@ -34,6 +34,8 @@ if TYPE_CHECKING:
 ARRAY, FROZEN, TENSOR, KEPT, HANDLE, EXPORT = range(6)
 #: What it may lie in.
 BUNDLE, SHARED, DEVICE = range(3)
+#: In place of the kind of a bundle's tensor.
+READ_ONLY = "read-only"
 
 #: Each takes a descriptor.
 _MOST_SHARED_DEFINITIONS = 16
@@ -239,10 +241,11 @@ def _check_tensor(view: "View", flat: Flat, index: int) -> None:
 
 def _form_of(view: "View") -> tuple[Any, ...]:
     """Its dtype, shape, kind, and order or strides. A bound is written as its complement."""
+    kind = READ_ONLY if view.is_read_only() else view.storage.kind
     if view.arrangement is None:
-        return view.dtype, view.shape, view.storage.kind, "C"
+        return view.dtype, view.shape, kind, "C"
     if view.is_strided:
-        return view.dtype, view.shape, view.storage.kind, {"strides": view.strides}
+        return view.dtype, view.shape, kind, {"strides": view.strides}
     spec = view.spec()
     shape = tuple(size if isinstance(size, int) else ~size.bound for size in spec.shape)
-    return spec.dtype, shape, spec.kind, spec.order
+    return spec.dtype, shape, kind, spec.order

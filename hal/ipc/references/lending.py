@@ -182,7 +182,7 @@ class Loan:
         engine = self._engine
         with engine.lock:
             engine.check_open()
-            copies = self._copies
+            copies = [pair for pair in self._copies if not pair[0].block.is_constant]
             for original, copy in copies:
                 copy_now(engine, copy, original)
             arenas, self._arenas, self._copies = self._arenas, [], []

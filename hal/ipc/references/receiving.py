@@ -21,7 +21,8 @@ from hal.engine.spec import Bounded, TensorSpec
 from hal.engine.storage import Storage, View
 from hal.engine.strided import StridedView
 from hal.errors import CorruptDataError
-from hal.plugin import Export, Kind, reach_of
+from hal.ipc.references.leaves import READ_ONLY
+from hal.plugin import Export, reach_of
 from hal.tree.arrays import Shape
 
 
@@ -50,9 +51,10 @@ class Arrival:
     """Where a tensor lies in another process's memory. A bound comes as its complement."""
 
     def __init__(
-        self, name: str, offset: int, dtype: np.dtype[Any], shape: Shape, kind: Kind, order: Any
+        self, name: str, offset: int, dtype: np.dtype[Any], shape: Shape, kind: Any, order: Any
     ) -> None:
-        self._name, self._offset = name, offset
+        self._name, self._offset, self._is_read_only = name, offset, kind == READ_ONLY
+        kind = "device" if self._is_read_only else kind
         sizes = [size if size >= 0 else Bounded(~size) for size in shape]
         self._strides: Shape | None = None
         if isinstance(order, dict):
@@ -68,6 +70,8 @@ class Arrival:
             device = device_for(self._name)
         offset, spec = self._offset, self._spec
         block = None if source is None else source.block_on(inner_of(device))
+        if block is not None and self._is_read_only:
+            block = _read_only_alias(inner_of(device), block)
         storage = Storage(inner_of(device), spec.kind, block)
         if (strides := self._strides) is not None:
             start, stop = reach_of(0, spec.dtype, spec.bounds, strides)
@@ -80,6 +84,15 @@ class Arrival:
         if offset < 0 or offset + nbytes > (0 if block is None else block.nbytes):
             raise CorruptDataError("A tensor that arrived lies outside its memory.")
         return Tensor(device, view)
+
+
+def _read_only_alias(engine: Engine, block: Block) -> Block:
+    """The rest of an arena may be written."""
+    with engine.lock:
+        engine.check_open()
+        piece = engine.allocator.adopt(block.memory, block, is_alias=True)
+        (alias := Block(engine, piece, block.nbytes)).is_constant = True
+        return alias
 
 
 def follow_event(device: Device, token: bytes, tensors: list[Tensor]) -> None:

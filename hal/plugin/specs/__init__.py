@@ -5,9 +5,12 @@ from hal.plugin.specs import board, channel, device, store
 API_VERSION = 1
 
 HOOK_SETS = (*device.SETS, *channel.SETS, *store.SETS, *board.SETS)
-OPTIONAL_HOOKS = (*device.OPTIONAL, *channel.OPTIONAL, *board.OPTIONAL)
+OPTIONAL_HOOKS = (*device.OPTIONAL, *channel.OPTIONAL, *store.OPTIONAL, *board.OPTIONAL)
 #: What a backend may supply in place of the default host backend, and the hooks that go with each.
-HOST_ROLES = {"channels": (*channel.SETS[0], *channel.OPTIONAL), "store": store.SETS[0]}
+HOST_ROLES = {
+    "channels": (*channel.SETS[0], *channel.OPTIONAL),
+    "store": (*store.SETS[0], *store.OPTIONAL),
+}
 
 
 class HookSpecs(device.DeviceSpecs, channel.ChannelSpecs, store.StoreSpecs, board.BoardSpecs):

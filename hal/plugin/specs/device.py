@@ -37,7 +37,7 @@ OPTIONAL = (
     *("kernel", "launch", "dispatch", "copy_items", "capture", "replay", "stamp", "elapsed"),
     *("flush", "invalidate", "register", "layout", "borrow", "outside", "check"),
     *("native_memory", "native_stream", "borrow_stream"),
-    *("export", "import", "export_event", "import_event"),
+    *("export", "import", "import_private", "export_event", "import_event"),
 )
 
 
@@ -310,6 +310,13 @@ class DeviceSpecs:
         """Open memory that another process exported. The descriptor stays the caller's.
 
         `export` comes from outside: check it, and raise CorruptDataError if it is wrong.
+        """
+
+    @hookspec
+    def hal_import_private(self, export: Export) -> Memory:
+        """Like `hal_import`, for memory that no longer changes, as a bundle's does not.
+
+        What another library writes to it, having been given it by DLPack, reaches no other import.
         """
 
     @hookspec

@@ -4,16 +4,18 @@
 from collections.abc import Sequence
 from typing import Any
 
-from hal.plugin.handles import BundleInfo, Bytes, Export
+from hal.plugin.handles import BundleInfo, Bytes, Export, Mark
 from hal.plugin.marks import hookspec
 
-#: A backend implements all of these or none.
+#: A backend implements all of a set or none.
 SETS = (
     (
         *("create", "extend", "write", "map", "commit", "release"),
         *("attach", "refer", "follow", "unlink", "list", "collect"),
     ),
+    ("mark", "watch"),
 )
+OPTIONAL = SETS[1]
 
 
 class StoreSpecs:
@@ -91,3 +93,17 @@ class StoreSpecs:
     @hookspec
     def hal_collect(self) -> int:
         """Remove the bundles that are not live, and return their total size."""
+
+    # Versions. Without these, `hal.watch` polls `hal_list` for a change of `created`.
+
+    @hookspec
+    def hal_mark(self, array: Bytes) -> Mark:
+        """Return the mark of a result of `hal_attach`. Each version of a name has a later time."""
+
+    @hookspec
+    def hal_watch(self, name: str, seen: Mark | None, timeout: float) -> Mark | None:
+        """Return the mark of the name's bundle, or None if it has none, once that is not `seen`.
+
+        After `timeout` it returns `seen`. Ctrl-C interrupts the wait, which uses no CPU. The bundle
+        need not be live.
+        """

@@ -11,8 +11,8 @@ import numpy as np
 from hal.errors import CorruptDataError
 from hal.plugin import Bytes, Descriptor
 from plughal_shm import locks, system
-from plughal_shm.draft import let_go
 from plughal_shm.folder import BUNDLE_SUFFIX
+from plughal_shm.holds import let_go
 
 #: A mapping cannot be turned back into a descriptor, and the bundle may lose its name. So one is
 #: kept for a bundle that would be slow to copy, as long as that takes a small part of the limit.
@@ -25,13 +25,14 @@ _until_exit = weakref.finalize(_keeping, int)
 
 class Attachment(system.Mapping):
     def __init__(self, path: str, file: bytes, locked: int, private: bool) -> None:
-        self._path, self._status = os.path.join(os.fsencode(path), file), os.fstat(locked)
+        self._path, self.status = os.path.join(os.fsencode(path), file), os.fstat(locked)
         protection = system.READ_WRITE if private else mmap.PROT_READ
         flags = mmap.MAP_PRIVATE | system.MAP_NORESERVE if private else mmap.MAP_SHARED
         # The data is mapped apart from the lock, so that at exit the reader can let go, and remove
         # the bundle if it is the last, while its arrays are still safe to use.
         data = Descriptor(os.open(f"/proc/self/fd/{locked}", os.O_RDONLY))
-        super().__init__(data.fileno(), self._status.st_size, protection, flags)
+        locks.try_lock(data.fileno(), locks.MAPPER)
+        super().__init__(data.fileno(), self.status.st_size, protection, flags)
         pin = locks.pin(locked, inheritable=True)
         if _until_exit.alive:
             weakref.finalize(self, let_go, pin, path, file)
@@ -39,7 +40,7 @@ class Attachment(system.Mapping):
             let_go(pin, path, file)
         self._kept = None
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _PART_OF_THE_LIMIT
-        if not private and self._status.st_size >= _KEPT_FROM_BYTES and len(_keeping) < most:
+        if not private and self.status.st_size >= _KEPT_FROM_BYTES and len(_keeping) < most:
             self._kept = data
             _keeping.add(self)
 
@@ -50,7 +51,10 @@ class Attachment(system.Mapping):
             found = Descriptor(os.open(self._path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK))
         except OSError:
             return None
-        return found if os.path.samestat(os.fstat(found.fileno()), self._status) else None
+        if not os.path.samestat(os.fstat(found.fileno()), self.status):
+            return None
+        locks.try_lock(found.fileno(), locks.MAPPER)  # since this mapping may go before it arrives
+        return found
 
 
 def attach(path: str, file: bytes, locked: int, private: bool) -> Bytes:

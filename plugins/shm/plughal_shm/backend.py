@@ -7,9 +7,23 @@ from plughal_shm.device import DeviceHooks
 from plughal_shm.exchange import ExchangeHooks
 from plughal_shm.store import StoreHooks
 
+_COMPANIONS: dict[str, dict[str, object]] = {
+    "hal_attach": {"hal_mark": None, "hal_watch": None},
+    "hal_import": {"hal_import_private": None, "exports_outlive": False},
+}
+
 
 class ShmBackend(DeviceHooks, ExchangeHooks, ChannelHooks, StoreHooks, BoardHooks, Backend):
     api_version = 1
     is_host = True
     kernel_forms = ("python",)
     slang_target = "cpp"
+    exports_outlive = True
+
+    def __init_subclass__(cls) -> None:
+        """What goes with a hook that a subclass replaces may not be true of its own."""
+        super().__init_subclass__()
+        for hook, companions in _COMPANIONS.items():
+            for name, absent in companions.items() if hook in vars(cls) else ():
+                if name not in vars(cls):
+                    setattr(cls, name, absent)

@@ -8,8 +8,9 @@ import zlib
 
 from hal.plugin import Bytes, Descriptor, hookimpl
 from plughal_shm import locks, system
-from plughal_shm.draft import Draft, no_fork
+from plughal_shm.draft import Draft
 from plughal_shm.folder import BOARD_SUFFIX, Folder, folder_path
+from plughal_shm.holds import no_fork
 
 
 class Board:
@@ -36,7 +37,7 @@ class BoardHooks:
         file = _file_of(key)
         with system.explained("post a board", len(data)), no_fork, Folder(folder_path()) as folder:
             _collect_boards(folder)
-            draft = Draft(folder, file, replace=False)
+            draft = Draft.new(folder, file, replace=False)
             try:
                 draft.write(0, [data])
                 draft.commit(persist=False)

@@ -13,12 +13,11 @@ from hal.errors import CorruptDataError
 from hal.plugin import Bytes, Descriptor, Export, Memory, hookimpl
 from plughal_shm import system
 
-_MAP_POPULATE = getattr(mmap, "MAP_POPULATE", 0)
+_SHARED = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
 
 
 class _SharedMemory(system.HostMemory):
-    def __init__(self, descriptor: int, nbytes: int) -> None:
-        flags = mmap.MAP_SHARED | _MAP_POPULATE
+    def __init__(self, descriptor: int, nbytes: int, flags: int = _SHARED) -> None:
         mapping = system.Mapping(descriptor, nbytes, system.READ_WRITE, flags)
         super().__init__(mapping.array())
         self.descriptor: Descriptor | None = None
@@ -35,7 +34,7 @@ def allocate_shared(nbytes: int, label: bytes = b"plughal") -> _SharedMemory:
     return memory
 
 
-def map_shared(descriptor: int) -> Memory:
+def map_shared(descriptor: int, flags: int = _SHARED) -> Memory:
     """Map what another process has allocated."""
     try:
         seals = fcntl.fcntl(descriptor, system.F_GET_SEALS)
@@ -46,13 +45,22 @@ def map_shared(descriptor: int) -> Memory:
     if not (seals & system.SEAL_SHRINK and 0 < nbytes <= status.st_blocks * 512):
         raise CorruptDataError("The descriptor that arrived is not sealed shared memory.")
     with system.explained("map shared memory", nbytes):
-        return _SharedMemory(descriptor, nbytes)
+        return _SharedMemory(descriptor, nbytes, flags)
 
 
 def copy_at_fork(memory: Memory) -> Memory:
     assert memory.view is not None
     _watch(memory.view)
     return memory
+
+
+def _descriptor_of(export: Export) -> int:
+    if export.token != b"memfd" or export.descriptor is None:
+        raise CorruptDataError(
+            "Shared memory arrived without its descriptor. "
+            "If this process has run out of them, raise `ulimit -n`."
+        )
+    return export.descriptor.fileno()
 
 
 class ExchangeHooks:
@@ -63,12 +71,11 @@ class ExchangeHooks:
 
     @hookimpl
     def hal_import(self, export: Export) -> Memory:
-        if export.token != b"memfd" or export.descriptor is None:
-            raise CorruptDataError(
-                "Shared memory arrived without its descriptor. "
-                "If this process has run out of them, raise `ulimit -n`."
-            )
-        return map_shared(export.descriptor.fileno())
+        return map_shared(_descriptor_of(export))
+
+    @hookimpl
+    def hal_import_private(self, export: Export) -> Memory:
+        return map_shared(_descriptor_of(export), mmap.MAP_PRIVATE | system.MAP_NORESERVE)
 
     @hookimpl
     def hal_lease(self, memory: _SharedMemory, nbytes: int) -> Bytes:

@@ -1,8 +1,8 @@
-"""Who is using a bundle's file, as open-file-description locks on three of its bytes.
+"""Who is using a bundle's file, as open-file-description locks on four of its bytes.
 
 The kernel drops a lock when its holder dies, however it dies, and a lock can be looked at without
 being taken. A mapping keeps one as well as a descriptor does, so a holder needs no descriptor.
-Locks are never undone by hand, since a forked child may share them.
+Only a publisher undoes a lock by hand, since a reader's forked child may share its locks.
 """
 
 import fcntl
@@ -33,6 +33,9 @@ PUBLISHER = Lock(fcntl.F_RDLCK, 0, 2)
 RENAMER = Lock(fcntl.F_WRLCK, 2, 1)
 #: The same right, granted only while nobody uses the file.
 COLLECTOR = Lock(fcntl.F_WRLCK, 0, 3)
+#: Goes with the very mapping of the data, or with a descriptor on its way to another process, and
+#: so may outlast a reader's hold: the pages must not be reused.
+MAPPER = Lock(fcntl.F_RDLCK, 3, 1)
 
 
 def try_lock(descriptor: int, lock: Lock) -> bool:
@@ -41,6 +44,15 @@ def try_lock(descriptor: int, lock: Lock) -> bool:
     except (BlockingIOError, PermissionError):
         return False
     return True
+
+
+def unlock(descriptor: int, lock: Lock) -> None:
+    try_lock(descriptor, Lock(fcntl.F_UNLCK, lock.start, lock.length))
+
+
+def is_unused(descriptor: int) -> bool:
+    """Has no other descriptor or mapping a lock on the file?"""
+    return _held_on(descriptor, 0, 4) == fcntl.F_UNLCK
 
 
 def try_seat(descriptor: int, seat: int) -> bool:
@@ -59,8 +71,8 @@ def has_publisher(descriptor: int) -> bool:
     return _held_on(descriptor, 1) == fcntl.F_RDLCK
 
 
-def _held_on(descriptor: int, byte: int) -> int:
-    found = fcntl.fcntl(descriptor, _F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, byte, 1, 0))
+def _held_on(descriptor: int, byte: int, length: int = 1) -> int:
+    found = fcntl.fcntl(descriptor, _F_OFD_GETLK, _FLOCK.pack(fcntl.F_WRLCK, 0, byte, length, 0))
     return int(_FLOCK.unpack(found)[0])
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from hal.errors import AlreadyExistsError
 from hal.plugin import BundleInfo
 from plughal_shm import locks
-from plughal_shm.draft import Draft, no_fork
+from plughal_shm.draft import Draft
 from plughal_shm.folder import (
     BUNDLE_SUFFIX,
     SERVER_SUFFIX,
@@ -18,6 +18,7 @@ from plughal_shm.folder import (
     folder_path,
 )
 from plughal_shm.headroom import read_text
+from plughal_shm.holds import no_fork
 
 _MOST_BYTES = 100
 
@@ -25,7 +26,7 @@ _MOST_BYTES = 100
 class Nameplate:
     def __init__(self, name: str, address: str, replace: bool) -> None:
         with no_fork, Folder(folder_path()) as folder:
-            self._draft = draft = Draft(folder, file_name(name, SERVER_SUFFIX), replace)
+            self._draft = draft = Draft.new(folder, file_name(name, SERVER_SUFFIX), replace)
         try:
             draft.write(0, [np.frombuffer(f"{address} {os.getpid()}".encode(), np.uint8)])
             draft.commit(persist=False)

@@ -19,7 +19,7 @@ from typing import Any
 
 import hal
 from hal.plugin import Descriptor, Memory
-from plughal_shm import lanes, system
+from plughal_shm import lanes, peers, system
 from plughal_shm.census import Census
 from plughal_shm.exchange import allocate_shared, map_shared
 from plughal_shm.lanes import Backoff, Closed, Pipes, gone
@@ -114,7 +114,7 @@ class Channel(Endpoint):
             raise gone()
         if pid := self.peer_pid():
             self.pid = pid
-            self.owned.append(peer := system.pidfd(pid))
+            self.owned.append(peer := peers.watch(pid))
             self.events[peer.fileno()] = select.POLLIN
         # For reading and writing, so that a write can never bring SIGPIPE.
         self.owned.append(writer := io.FileIO(f"/proc/self/fd/{outgoing.fileno()}", "r+"))

@@ -1,15 +1,16 @@
 """Named memory: the hooks behind bundles."""
 
+import functools
 import os
 from collections.abc import Sequence
 from itertools import starmap
 from typing import Any
 
 from hal.errors import CorruptDataError
-from hal.plugin import BundleInfo, Bytes, Export, hookimpl
+from hal.plugin import BundleInfo, Bytes, Export, Mark, hookimpl
 from plughal_shm import locks, system
 from plughal_shm.attachments import Attachment, attach, follow
-from plughal_shm.draft import Draft, no_fork, release_if_displaced, review_holds, sweep
+from plughal_shm.draft import Draft
 from plughal_shm.folder import (
     BUNDLE_SUFFIX,
     SERVER_SUFFIX,
@@ -20,7 +21,9 @@ from plughal_shm.folder import (
     is_live,
     persists,
 )
+from plughal_shm.holds import held, make_room, no_fork, release_if_displaced, review_holds, sweep
 from plughal_shm.nameplates import describe_server
+from plughal_shm.watching import mark_at, mark_of, wait_for_change
 
 _TOKEN = b"bundle"
 
@@ -31,22 +34,11 @@ _swept: set[tuple[int, str]] = set()
 class StoreHooks:
     @hookimpl
     def hal_create(self, name: str, nbytes: int, replace: bool) -> Draft:
-        file = file_name(name)
-        with (
-            system.explained(f"create bundle {name!r}", nbytes),
-            no_fork,
-            Folder(folder_path()) as folder,
-        ):
-            if (os.getpid(), folder.path) not in _swept:
-                sweep(folder.path)
-                _swept.add((os.getpid(), folder.path))
-            review_holds(folder)
-            if (opened := folder.open(file)) is not None:
-                with opened as descriptor:
-                    if not replace:
-                        folder.refuse_if_taken(file, descriptor)
-                    folder.collect(file, descriptor)
-            draft = Draft(folder, file, replace)
+        path, file = folder_path(), file_name(name)
+        with system.explained(f"create bundle {name!r}", nbytes), no_fork:
+            hold = held.get((path, file)) if replace else None
+            spare = hold and hold.take_spare()
+            draft = Draft(path, file, replace, *spare) if spare else _new_draft(path, file, replace)
             try:
                 draft.extend(nbytes)
             except BaseException:
@@ -120,7 +112,41 @@ class StoreHooks:
     @hookimpl
     def hal_collect(self) -> int:
         with system.explained("collect dead bundles"):
-            return sweep(folder_path())
+            return make_room(folder_path())
+
+    @hookimpl
+    def hal_mark(self, array: Bytes) -> Mark:
+        assert isinstance(array.base, Attachment)
+        return mark_of(array.base.status)
+
+    @hookimpl
+    def hal_watch(self, name: str, seen: Mark | None, timeout: float) -> Mark | None:
+        path = _path_of(folder_path(), name)
+        try:
+            return wait_for_change(path, seen, timeout) if timeout else mark_at(path)
+        except OSError as error:
+            if error.errno is None:  # a signal handler's own
+                raise
+            raise system.explain(error, f"watch bundle {name!r}") from error
+
+
+@functools.lru_cache(maxsize=256)
+def _path_of(folder: str, name: str) -> bytes:
+    return os.path.join(os.fsencode(folder), file_name(name))
+
+
+def _new_draft(path: str, file: bytes, replace: bool) -> Draft:
+    with Folder(path) as folder:
+        if (os.getpid(), path) not in _swept:
+            sweep(path)
+            _swept.add((os.getpid(), path))
+        review_holds(folder)
+        if (opened := folder.open(file)) is not None:
+            with opened as descriptor:
+                if not replace:
+                    folder.refuse_if_taken(file, descriptor)
+                folder.collect(file, descriptor)
+        return Draft.new(folder, file, replace)
 
 
 def _join(folder: Folder, file: bytes, private: bool) -> "Bytes | None":

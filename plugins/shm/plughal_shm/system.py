@@ -3,21 +3,21 @@
 Python's `mmap` keeps a descriptor open for each mapping, and can be closed under its arrays.
 """
 
-import contextlib
 import ctypes
 import errno
 import mmap
 import os
 import weakref
-from collections.abc import Iterator
 
 import numpy as np
 
 from hal.errors import HalError, OutOfMemoryError
-from hal.plugin import Bytes, Descriptor, Memory
+from hal.plugin import Bytes, Descriptor, Memory, blocked_call
 from plughal_shm.headroom import format_size
 
 PROT_NONE = 0
+#: Its value differs between processors only in the part that is O_DIRECTORY.
+O_TMPFILE = 0o20000000 | os.O_DIRECTORY
 READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 F_ADD_SEALS, F_GET_SEALS = 1033, 1034
@@ -36,19 +36,20 @@ _libc.mincore.argtypes = [_size, _size, _size]
 _libc.mmap.restype = _libc.mremap.restype = ctypes.c_ssize_t
 
 
-def _checked(result: int) -> int:
+def _checked(result: int, call: str) -> int:
     if result == -1:
         code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
+        (error := OSError(code, os.strerror(code))).system_call = call  # type: ignore[attr-defined]
+        raise error
     return result
 
 
 def map_pages(descriptor: int, nbytes: int, protection: int, flags: int, offset: int = 0) -> int:
-    return _checked(_libc.mmap(0, nbytes, protection, flags, descriptor, offset))
+    return _checked(_libc.mmap(0, nbytes, protection, flags, descriptor, offset), "mmap")
 
 
 def unmap_pages(address: int, nbytes: int) -> None:
-    _checked(_libc.munmap(address, nbytes))
+    _checked(_libc.munmap(address, nbytes), "munmap")
 
 
 def advise(address: int, nbytes: int, advice: int) -> bool:
@@ -57,12 +58,30 @@ def advise(address: int, nbytes: int, advice: int) -> bool:
 
 
 def memfd(label: bytes) -> Descriptor:
-    return Descriptor(_checked(_libc.memfd_create(label, _MFD_CLOEXEC_ALLOW_SEALING)))
+    return Descriptor(
+        _checked(_libc.memfd_create(label, _MFD_CLOEXEC_ALLOW_SEALING), "memfd_create")
+    )
 
 
 def pidfd(pid: int) -> Descriptor:
     arguments = map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0))
-    return Descriptor(_checked(_libc.syscall(*arguments)))
+    return Descriptor(_checked(_libc.syscall(*arguments), "pidfd_open"))
+
+
+def eventfd() -> int:
+    return _checked(_libc.eventfd(0, os.O_CLOEXEC), "eventfd2")
+
+
+class Inotify(Descriptor):
+    def __init__(self) -> None:
+        super().__init__(-1)
+        super().__init__(_checked(_libc.inotify_init1(os.O_CLOEXEC | os.O_NONBLOCK), "inotify"))
+
+    def add(self, path: bytes, events: int) -> int:
+        return _checked(_libc.inotify_add_watch(self.fileno(), path, events), "inotify_add_watch")
+
+    def remove(self, number: int) -> None:
+        _libc.inotify_rm_watch(self.fileno(), number)  # which fails if the file has gone
 
 
 class Mapping:
@@ -100,7 +119,7 @@ class Mapping:
     def move_to(self, address: int) -> None:
         """Give these pages away, to take the place of those at `address`."""
         size = self._nbytes
-        _checked(_libc.mremap(self.address, size, size, _MREMAP_MAYMOVE_FIXED, address))
+        _checked(_libc.mremap(self.address, size, size, _MREMAP_MAYMOVE_FIXED, address), "mremap")
         self._unmap.detach()
 
 
@@ -110,21 +129,30 @@ class HostMemory(Memory):
         self.address = view.ctypes.data
 
 
-@contextlib.contextmanager
-def explained(action: str, nbytes: int = 0) -> Iterator[None]:
-    """Turn an OSError into one of ours. `action` completes "Could not ..."."""
-    try:
-        yield
-    except OSError as error:
-        size = f" ({format_size(nbytes)})" if nbytes else ""
-        message = f"Could not {action}{size}: {error}."
-        if error.errno in (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT):
-            raise OutOfMemoryError(
-                f"{message} Free some memory; or, if tens of thousands of bundles are open, close "
-                "some or raise vm.max_map_count."
-            ) from error
-        if error.errno in (errno.EMFILE, errno.ENFILE, errno.ETOOMANYREFS):
-            message += " Close some files, or raise `ulimit -n`."
-        if error.errno == errno.ENOSYS:
-            message += " plughal needs Linux 5.3 or later."
-        raise HalError(message) from error
+class explained:  # noqa: N801 (a generator would take four times as long)
+    """A block that turns an OSError into one of ours. `action` completes "Could not ..."."""
+
+    __slots__ = ("_action", "_nbytes")
+
+    def __init__(self, action: str, nbytes: int = 0) -> None:
+        self._action, self._nbytes = action, nbytes
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, OSError):
+            raise explain(error, self._action, self._nbytes) from error
+
+
+def explain(error: OSError, action: str, nbytes: int = 0) -> BaseException:
+    size = f" ({format_size(nbytes)})" if nbytes else ""
+    message = f"Could not {action}{size}: {error}."
+    if error.errno in (errno.ENOMEM, errno.ENOSPC, errno.EDQUOT):
+        return OutOfMemoryError(
+            f"{message} Free some memory; or, if tens of thousands of bundles are open, close "
+            "some or raise vm.max_map_count."
+        )
+    if error.errno in (errno.EMFILE, errno.ENFILE, errno.ETOOMANYREFS):
+        message += " Close some files, or raise `ulimit -n`."
+    return HalError(message + blocked_call(error))

@@ -53,6 +53,7 @@ class NativeStream(NamedTuple):
 
 class VulkanBackend(Backend):
     api_version = 1
+    exports_outlive = True  # an exported descriptor has a reference to its memory
     priority = 10
     kernel_forms = ("spirv",)
 

@@ -1,0 +1,172 @@
+"""A publisher's hold on a name, with the spare file that its next version can be written to."""
+
+import atexit
+import contextlib
+import os
+import threading
+from collections import OrderedDict
+from itertools import islice
+
+from hal.errors import HalError
+from hal.plugin import Descriptor
+from plughal_shm import locks
+from plughal_shm.folder import Folder, Loose
+
+_REVIEWED_AT_A_TIME = 4
+#: A name that has a spare takes two descriptors.
+_MOST_SPARES = 32
+
+#: Held while files are open, so that no forked child is born with one, or with its locks.
+no_fork = threading.RLock()
+held: OrderedDict[tuple[str, bytes], "Hold"] = OrderedDict()
+_recycling: set["Hold"] = set()
+
+
+class Hold:
+    """It keeps a bundle live by a pin, or by a descriptor once the name has had a version before.
+
+    It does not keep one that persists, whose memory would then outlast another process's `unlink`.
+    """
+
+    def __init__(
+        self, path: str, file: bytes, status: os.stat_result, nbytes: int, persists: bool
+    ) -> None:
+        self.path, self.file, self.status, self.persists = path, file, status, persists
+        self.nbytes = nbytes
+        self._pin: int | None = None
+        self._descriptor: Descriptor | None = None
+        self._spare: Loose | None = None
+
+    def name(self, folder: Folder, loose: Loose, replace: bool, recycles: bool) -> None:
+        """Under `no_fork`, give a file the name, and take it over."""
+        previous = held.get((self.path, self.file))
+        has_room = previous in _recycling or len(_recycling) < _MOST_SPARES
+        if previous is not None and replace and recycles and has_room:
+            self._spare = previous.give_way(folder, loose)
+        if self._spare is None:
+            if not self.persists:
+                self._pin = locks.pin(loose.descriptor.fileno(), inheritable=False)
+            folder.link(loose, self.file, replace)
+        else:
+            _recycling.add(self)
+            if not self.persists:
+                self._descriptor, loose.descriptor = loose.descriptor, Descriptor(-1)
+        loose.discard()
+        if previous is not None:
+            previous.release()
+        held[self.path, self.file] = self
+
+    def give_way(self, folder: Folder, loose: Loose) -> Loose | None:
+        """Return this file as a spare, or None if it had lost the name already."""
+        if (descriptor := self._descriptor) is None:
+            descriptor = folder.open(self.file)
+            if descriptor is None or not os.path.samestat(
+                os.fstat(descriptor.fileno()), self.status
+            ):
+                return None
+            locks.try_lock(descriptor.fileno(), locks.PUBLISHER)
+        if (spare := folder.swap(loose, self.file, descriptor, self.status)) is not None:
+            self._descriptor = None
+        return spare
+
+    def take_spare(self) -> tuple[Loose, os.stat_result] | None:
+        """Under `no_fork`, give up the spare if nothing else has it.
+
+        No reader can come to have it: each checks the name after it has locked the file.
+        """
+        if (spare := self._spare) is None or not locks.is_unused(spare.descriptor.fileno()):
+            return None
+        self._spare, status = None, os.fstat(spare.descriptor.fileno())
+        return (spare, status) if status.st_nlink == 1 else None  # a user may have linked to it
+
+    def drop_spare(self) -> int:
+        """Return the bytes that this frees."""
+        found, self._spare = self.take_spare(), None
+        return 0 if found is None else found[1].st_size
+
+    def release(self) -> None:
+        with no_fork:
+            if held.get((self.path, self.file)) is self:
+                del held[self.path, self.file]
+            _recycling.discard(self)
+            spare, pin, descriptor = self._spare, self._pin, self._descriptor
+            self._spare = self._pin = self._descriptor = None
+            if spare is not None:
+                spare.discard()
+            if descriptor is not None:
+                descriptor.close()
+            if pin is not None or descriptor is not None:
+                let_go(pin, self.path, self.file)
+
+    def disown(self) -> None:
+        """In a forked child, which does not inherit the pin."""
+        if self._descriptor is not None:
+            self._descriptor.close()
+        self._spare = self._pin = self._descriptor = None
+
+
+def let_go(pin: int | None, path: str, file: bytes) -> None:
+    """Stop using a bundle, and remove it if nobody else does."""
+    # This runs in finalizers, and what it fails to remove is collected later.
+    with no_fork, contextlib.suppress(OSError, HalError):
+        if pin is not None:
+            locks.unpin(pin)
+        with Folder(path, make=False) as folder:
+            if (opened := folder.open(file)) is not None:
+                with opened as descriptor:
+                    folder.collect(file, descriptor)
+
+
+def release_if_displaced(folder: Folder, file: bytes) -> int:
+    """Let go of a bundle of ours that has lost its name, and return its size."""
+    hold = held.get((folder.path, file))
+    if hold is None or folder.leads_to(file, hold.status):
+        return 0
+    freed = hold.drop_spare() + (0 if hold.persists else hold.nbytes)
+    hold.release()
+    return freed
+
+
+def review_holds(folder: Folder) -> None:
+    """Look at a few of our bundles in turn, in case other processes are unlinking them."""
+    for key in list(islice(held, _REVIEWED_AT_A_TIME)):
+        release_if_displaced(folder, key[1])
+        if key in held:
+            held.move_to_end(key)
+
+
+def sweep(path: str) -> int:
+    """Free all the dead memory in a folder, and return its size."""
+    with no_fork, Folder(path) as folder:
+        freed = sum(release_if_displaced(folder, file) for _, file in list(held))
+        freed += sum(folder.collect(file, descriptor) for file, descriptor in folder.files())
+    if freed:
+        import logging  # which a worker's start does without
+
+        logging.getLogger("hal.shm").info("Collected %d bytes of dead bundles in %s", freed, path)
+    return freed
+
+
+def make_room(path: str) -> int:
+    """Like `sweep`, and give up this process's spares too."""
+    with no_fork:
+        return sum(hold.drop_spare() for hold in list(_recycling)) + sweep(path)
+
+
+@atexit.register
+def _release_all() -> None:
+    for hold in list(held.values()):
+        hold.release()
+
+
+def _disown_all() -> None:
+    for hold in held.values():
+        hold.disown()
+    held.clear()
+    _recycling.clear()
+    no_fork.release()
+
+
+os.register_at_fork(
+    before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=_disown_all
+)
