@@ -250,6 +250,14 @@ def test_a_key_cannot_steer_the_terminal():
     assert reported("show", "keys")["leaves"][0]["name"] == "\x1b[2J\n\ud800"
 
 
+@pytest.mark.parametrize("mark", "\u202e\u2066\u200b\u2028\ufeff\xad\U000e0041", ids=ascii)
+def test_nor_can_one_reorder_or_hide_text(mark):
+    hal.publish("keys", {f"größe{mark}": mark})
+    escaped = ascii(mark)[1:-1]
+    assert rows(printed("show", "keys"))[-1] == f"größe{escaped} str '{escaped}'"
+    assert escaped in refusal("publish", f"a{mark}.npy", "--name", "n")
+
+
 def test_show_describes_each_leaf_and_does_not_count_as_a_use():
     weights, pair = np.zeros((2, 3), "f4"), namedtuple("Pair", "a b")
     tree = {"embed": weights, "layers": [pair(weights, "relu")], 7: {}}

@@ -9,8 +9,6 @@ from typing import Any
 
 import click
 
-#: What would steer a terminal, or cannot be encoded.
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 _NUMERIC_COLUMNS = {"size", "memory", "age", "calls", "calls/s", "errors", "queued", "running"}
 _NUMERIC_COLUMNS |= {"restarts", "p50", "p90", "p99", "max"}
 #: Fitting takes half a millisecond a row.
@@ -118,4 +116,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def _printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda match: repr(match[0])[1:-1], text)
+    """Escape what would steer a terminal, reorder or hide text, or cannot be encoded."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
