@@ -71,7 +71,10 @@ def print_details(stats: Stats) -> None:
     say("")
     print_table(
         ("process", "ready", *_COUNTS),
-        [(str(each.pid), "yes" if each.ready else "no", *_counts(each)) for each in stats.replicas],
+        [
+            (str(each.pid or "unknown"), "yes" if each.ready else "no", *_counts(each))
+            for each in stats.replicas
+        ],
     )
     if stats.latencies:
         say("")

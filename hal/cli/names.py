@@ -79,9 +79,8 @@ def rm(names: tuple[str, ...], missing_ok: bool, as_json: bool) -> None:
     doomed = [_find(name, infos) for name in dict.fromkeys(names)]
     for info in doomed:
         if info.kind == "server":
-            raise ValueError(
-                f"{info.name!r} is a server, not a bundle. Stop it with `kill {info.pid}`."
-            )
+            how = f"with `kill {info.pid}`" if info.pid else "from its own PID namespace"
+            raise ValueError(f"{info.name!r} is a server, not a bundle. Stop it {how}.")
     for info in doomed:
         bundles.unlink(info.name, missing_ok=True)
     if as_json:
@@ -141,7 +140,7 @@ def _as_document(info: BundleInfo) -> dict[str, Any]:
 def _print_infos(infos: list[BundleInfo]) -> None:
     def row(info: BundleInfo) -> tuple[str, ...]:
         if info.kind == "server":
-            end = f"process {info.pid} stops"
+            end = f"process {info.pid} stops" if info.pid else "its process stops"
         else:
             end = "removed" if info.persists else "unused"
         size, age = format_size(info.nbytes), format_age(_age(info))

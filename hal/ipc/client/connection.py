@@ -38,7 +38,8 @@ class Connection(Endpoint):
 
     def __repr__(self) -> str:
         state = ", ended" if self._inner.has_ended() else ""
-        return f"<hal.Connection to {self._name!r}, pid {self.pid}{state}>"
+        pid = "" if self.pid is None else f", pid {self.pid}"
+        return f"<hal.Connection to {self._name!r}{pid}{state}>"
 
 
 def connect(

@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from hal._checks import check_call_timeout, check_timeout
@@ -30,16 +31,20 @@ class Endpoint(Facade["Team"]):
         self._dispatcher, self._timeout = team.dispatcher, team.dispatcher.timeout
 
     @property
-    def pid(self) -> int:
-        """The id of the worker, its first replica, or the process that has the server's name."""
+    def pid(self) -> int | None:
+        """The id of the process that has the server's name.
+
+        None if that is in a PID namespace that cannot be seen from here.
+        """
         return self._inner.pid
 
     @property
-    def pids(self) -> list[int]:
-        """The id of each process that runs calls. One changes on a restart."""
+    def pids(self) -> Sequence[int | None]:
+        """A list of the id of each process that runs calls. One changes on a restart."""
         drivers = self._dispatcher.drivers
         living = [each for each in drivers if each.refusal is None]
-        return [int(each.gauge.get(dials.PID)) or self.pid for each in living or drivers]
+        found = [(each.board, each.gauge.get(dials.PID)) for each in living or drivers]
+        return [board.pid_here(pid) if pid else self.pid for board, pid in found]
 
     @property
     def proxy(self) -> Any:

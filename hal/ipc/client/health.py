@@ -34,9 +34,9 @@ def _await_life(team: Team, probes: list[Future[Any]], start: float, timeout: fl
             probes[0].result(_LOOK_SECONDS)
             return
         if time.monotonic() - start > timeout:
+            subject = "The server" if team.pid is None else f"Process {team.pid}"
             raise CallTimeoutError(
-                f"Process {team.pid} showed no life in {timeout:g} s. It may be stopped, "
-                "starting, or gone."
+                f"{subject} showed no life in {timeout:g} s. It may be stopped, starting, or gone."
             )
 
 

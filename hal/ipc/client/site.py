@@ -8,7 +8,8 @@ from hal._waiting import poll
 from hal.errors import NotFoundError
 from hal.ipc.wire import dials
 from hal.ipc.wire.board import STARTING, Board, Terms, key_of
-from hal.ipc.wire.signposts import refuse_other_host
+from hal.ipc.wire.pids import mention
+from hal.ipc.wire.signposts import listed_pid, refuse_other_host
 from hal.plugin.discovery import host_hooks
 
 #: A server posts its board just after it takes its name.
@@ -21,8 +22,12 @@ class Site:
     """One run of a named server."""
 
     def __init__(self, name: str, address: str, pid: int) -> None:
-        self.name, self.address, self.pid = name, address, pid
+        self.name, self.address = name, address
+        #: What `hal_locate` gave, which has the id that the server has for itself.
+        self.location = address, pid
         board = _board_of(name, address, pid)
+        #: Our id for it, which differs or is None if it is in another PID namespace.
+        self.pid = listed_pid(name) if board is None else board.pid_here(pid)
         self.has_board = board is not None
         self.board = board or Board.private(Terms())
         if board is None:
@@ -45,7 +50,7 @@ class Site:
     def is_up(self) -> bool:
         """Will it go on taking calls, even if one of its processes cannot now?"""
         if not self.has_board:
-            return host_hooks().hal_locate(self.name) == (self.address, self.pid)
+            return host_hooks().hal_locate(self.name) == self.location
         return not self.board.is_ending() and self.board.has_poster()
 
 
@@ -62,7 +67,7 @@ def _board_of(name: str, address: str, pid: int) -> Board | None:
 
 def look_for(name: str, besides: Site | None = None) -> Site | None:
     """Return the server that has the name, if it is ready."""
-    hooks, tried = host_hooks(), besides and (besides.address, besides.pid)
+    hooks, tried = host_hooks(), besides and besides.location
     while (found := hooks.hal_locate(name)) not in (None, tried):  # it may be being replaced
         assert found is not None
         site, tried = Site(name, *found), found
@@ -81,10 +86,10 @@ def look_for(name: str, besides: Site | None = None) -> Site | None:
 def find(name: str, patience: float) -> Site:
     if (site := poll(lambda: look_for(name), patience)) is not None:
         return site
-    if (found := host_hooks().hal_locate(name)) is not None:
+    if host_hooks().hal_locate(name) is not None:
         raise NotFoundError(
-            f"Server {name!r} (process {found[1]}) takes no connection. It may be starting its "
-            "replicas, stopping, too busy, or in another network namespace."
+            f"Server {name!r}{mention(listed_pid(name))} takes no connection. It may be starting "
+            "its replicas, stopping, too busy, or in another network namespace."
         )
     waited = f" after {patience:g} s" if patience else ""
     raise NotFoundError(

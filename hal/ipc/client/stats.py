@@ -31,7 +31,8 @@ class Latency:
 class ReplicaStats:
     """One serving process, and those that it replaced. The counts are as in `Stats`."""
 
-    pid: int
+    #: As this process knows it. None if it is in a PID namespace that cannot be seen from here.
+    pid: int | None
     #: False from its death until its successor can take calls.
     ready: bool
     calls: int
@@ -66,7 +67,7 @@ class Stats:
 
 
 def stats_of(board: Board) -> Stats:
-    replicas = tuple(map(_replica_of, board.gauges))
+    replicas = tuple(_replica_of(board, gauge) for gauge in board.gauges)
     oldest = max(replicas, key=lambda replica: replica.running_for)
     counts = "calls", "errors", "queued", "running", "restarts"
     return Stats(
@@ -118,11 +119,11 @@ def _merged(row: Any, other: Any) -> Any:
     return merged
 
 
-def _replica_of(gauge: Gauge) -> ReplicaStats:
+def _replica_of(board: Board, gauge: Gauge) -> ReplicaStats:
     table, oldest = _table_of(gauge), min(clocks_of(gauge), default=None)
     running = gauge.get(dials.RUNNING)
     return ReplicaStats(
-        pid=int(gauge.get(dials.PID)),
+        pid=board.pid_here(gauge.get(dials.PID)),
         ready=bool(gauge.get(dials.IS_READY)),
         calls=int(table[:, dials.CALLS].sum()),
         errors=int(table[:, dials.ERRORS].sum()),

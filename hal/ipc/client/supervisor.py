@@ -48,7 +48,7 @@ class Supervisor:
         self.dispatcher, self.driver = dispatcher, Driver(dispatcher.lock, board, index)
         self._index, self._balancer = index, Balancer(dispatcher, self.driver)
         board.hold(self)
-        self.pid = 0
+        self.pid: int | None = 0
         self._link: ReferenceLink | None = None
         self._closing = False
         self._aborted = False

@@ -15,7 +15,7 @@ class Team:
         self._is_closing = False
 
     @property
-    def pid(self) -> int:
+    def pid(self) -> int | None:
         return self.members[0].pid
 
     def enlist(self, members: Sequence[Supervisor]) -> None:

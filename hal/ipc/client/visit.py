@@ -13,6 +13,7 @@ from hal.ipc.client.supervisor import Supervisor, start_all
 from hal.ipc.client.team import Team
 from hal.ipc.client.visitor import Visitor
 from hal.ipc.wire.board import Board
+from hal.ipc.wire.pids import mention
 
 
 class Visit(Team):
@@ -38,7 +39,7 @@ class Visit(Team):
         if not site.board.has_poster():
             if site.board.is_replaced() and self.move_on(site):  # just now
                 return self.board()
-            raise WorkerDiedError(f"Server {site.name!r} (process {site.pid}) has ended.")
+            raise WorkerDiedError(f"Server {site.name!r}{mention(site.pid)} has ended.")
         return site.board
 
     def refresh(self, timeout: float) -> None:

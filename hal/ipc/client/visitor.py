@@ -15,6 +15,7 @@ from hal.ipc.references.carrier import ReferenceLink
 from hal.ipc.wire import dials
 from hal.ipc.wire.board import STOPPING
 from hal.ipc.wire.link import failed
+from hal.ipc.wire.pids import mention
 from hal.ipc.wire.signals import FULL, HAS_REPLICAS, OUT_OF_DESCRIPTORS, PING, STOPPED
 from hal.plugin.discovery import host_hooks
 from hal.tree.messages import pack
@@ -189,7 +190,7 @@ class Visitor(Supervisor):
             remedy = "The connection was closed meanwhile."
         elif self._reconnects:
             remedy = "Later calls go to the next server of that name."
-        return WorkerDiedError(f"Server {self._name!r} (process {self.pid}) {how}{when}. {remedy}")
+        return WorkerDiedError(f"Server {self._name!r}{mention(self.pid)} {how}{when}. {remedy}")
 
     def _not_back(self, call: Call, patience: float) -> WorkerDiedError:
         return self._gone(f", and {call} waited {patience:g} s for another")

@@ -1,7 +1,7 @@
 """`spawn`, and the worker that it returns."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from hal._checks import check_call_timeout, check_limit, check_positive
 from hal.ipc.client.endpoint import Endpoint
@@ -21,6 +21,16 @@ class Worker(Endpoint):
     def __init__(self, team: "Team", name: str) -> None:
         self._name = name
         self._start(team)
+
+    @property
+    def pid(self) -> int:
+        """The id of the worker, or of its first replica."""
+        return cast(int, super().pid)
+
+    @property
+    def pids(self) -> list[int]:
+        """The id of each process that runs calls. One changes on a restart."""
+        return cast(list[int], super().pids)
 
     def __reduce__(self) -> Any:
         raise TypeError("A worker belongs to the process that spawned it, and cannot be pickled.")

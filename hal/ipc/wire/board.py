@@ -17,7 +17,7 @@ import numpy as np
 from hal._native import Words
 from hal._waiting import poll
 from hal.errors import AlreadyExistsError, ConfigError, CorruptDataError, OutOfMemoryError
-from hal.ipc.wire import dials
+from hal.ipc.wire import dials, pids
 from hal.ipc.wire.gauge import Gauge
 from hal.ipc.wire.signals import VERSION
 from hal.plugin import Bytes, Export, HookSpecs
@@ -168,7 +168,11 @@ class Board:
         return not (is_same and self._is_seated(seat))
 
     def shares_process_ids(self) -> bool:
-        return self._words.get(_NAMESPACE) == _pid_namespace()
+        return self._words.get(_NAMESPACE) == pids.namespace_of()
+
+    def pid_here(self, pid: float) -> int | None:
+        """Our id for one of the service's processes. None if its namespace is out of sight."""
+        return pids.seen_from_here(int(pid), int(self._words.get(_NAMESPACE)))
 
     def sweep(self) -> None:
         """Forget the calls of clients that have died, or that are stopped and read no replies."""
@@ -259,7 +263,7 @@ def note_death(gauge: Gauge) -> None:
 
 def _blank(terms: Terms) -> Bytes:
     words = np.zeros(_base(terms, max(terms.replicas, 1)))
-    words[_VERSION], words[_NAMESPACE] = VERSION, _pid_namespace()
+    words[_VERSION], words[_NAMESPACE] = VERSION, pids.namespace_of()
     words[_TERMS : _TERMS + len(terms)] = terms
     return words.view(np.uint8)
 
@@ -267,12 +271,6 @@ def _blank(terms: Terms) -> Bytes:
 def _base(terms: Terms, index: int) -> int:
     seats = terms.seats + -terms.seats % _WORDS_PER_CACHE_LINE
     return _GENERATIONS + seats + index * (dials.LOADS + 2 * seats)
-
-
-def _pid_namespace() -> int:
-    with contextlib.suppress(OSError):
-        return os.stat("/proc/self/ns/pid").st_ino
-    return 0
 
 
 def _hooks() -> HookSpecs:

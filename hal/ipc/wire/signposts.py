@@ -8,6 +8,7 @@ import contextlib
 from dataclasses import replace
 
 from hal.errors import ConfigError, HalError
+from hal.ipc.wire.pids import mention
 from hal.plugin import BundleInfo
 from hal.plugin.discovery import default_host_hooks, host_hooks, host_in_use
 
@@ -39,8 +40,9 @@ def refuse_other_host(name: str) -> None:
         host = host_in_use()
         ours = f"{host.name!r}, set by {host.origin}" if host.name else "the default"
         raise ConfigError(
-            f"Server {name!r} (process {found[1]}) has another host backend than this process, "
-            f"which has {ours}. Give both the same HAL_HOST_BACKEND, or `host_backend` in hal.toml."
+            f"Server {name!r}{mention(listed_pid(name))} has another host backend than this "
+            f"process, which has {ours}. Give both the same HAL_HOST_BACKEND, or `host_backend` in "
+            "hal.toml."
         )
 
 
@@ -57,6 +59,15 @@ def list_names() -> list[BundleInfo]:
             server = replace(listed.pop((kind, name, pid)), name=name[:-1], in_use=None)
             listed.setdefault((kind, server.name, pid), server)
     return list(listed.values())
+
+
+def listed_pid(name: str) -> int | None:
+    """Our id for a server's process. `hal_locate` gives the one that it has for itself."""
+    with contextlib.suppress(HalError):
+        for info in list_names():
+            if (info.kind, info.name) == ("server", name):
+                return info.pid
+    return None
 
 
 def _has_other_channels() -> bool:

@@ -1,7 +1,9 @@
 """Servers' names. Each is a file with an address and a process id, which lives as a bundle does."""
 
+import contextlib
 import mmap
 import os
+import re
 
 import numpy as np
 
@@ -53,14 +55,15 @@ def address_of(name: str) -> tuple[str, int] | None:
 def describe_server(file: bytes, descriptor: int) -> BundleInfo | None:
     if (found := _read(descriptor)) is None:
         return None
-    address, pid = found
+    address, status = found[0], os.fstat(descriptor)
+    process = _holder(found[1], status.st_ino)
     return BundleInfo(
         bundle_name(file.removesuffix(SERVER_SUFFIX) + BUNDLE_SUFFIX),
-        _resident_bytes(pid),
+        0 if process is None else _resident_bytes(process),
         "server",
-        created=os.fstat(descriptor).st_mtime,
+        created=status.st_mtime,
         in_use=_has_clients(address),
-        pid=pid,
+        pid=None if process is None else _pid_here(process),
     )
 
 
@@ -71,8 +74,42 @@ def _read(descriptor: int) -> tuple[str, int] | None:
     return (address, int(pid)) if pid.isdecimal() else None
 
 
-def _resident_bytes(pid: int) -> int:
-    pages = read_text(f"/proc/{pid}/statm").split()
+def _holder(pid: int, inode: int) -> str | None:
+    """Find a server's folder in /proc. `pid` is what it calls itself, in its own PID namespace."""
+    own, pin = str(pid), re.compile(rf" ---s \S+ \S+ {inode} ")
+    if pin.search(maps := read_text(f"/proc/{own}/maps")):
+        return own
+    with contextlib.suppress(OSError):
+        for process in filter(str.isdecimal, os.listdir("/proc")):
+            if _ids(process)[-1:] == [own] and pin.search(read_text(f"/proc/{process}/maps")):
+                return process
+    # A process that has changed its user, as a daemon may, shows its mappings to nobody.
+    is_hidden = not maps and _status(own, "Uid")[1:2] == [str(os.geteuid())]
+    return own if is_hidden and _resident_bytes(own) else None
+
+
+def _pid_here(process: str) -> int | None:
+    if len(_ids("self")) <= 1:
+        return int(process)
+    # This /proc is that of an outer namespace, whose ids mean nothing here.
+    with contextlib.suppress(OSError, IndexError):
+        if os.path.samefile(f"/proc/{process}/ns/pid", "/proc/self/ns/pid"):
+            return int(_ids(process)[-1])
+    return None
+
+
+def _ids(process: str) -> list[str]:
+    """Its id in each PID namespace, from that of /proc to its own."""
+    return _status(process, "NSpid")
+
+
+def _status(process: str, field: str) -> list[str]:
+    found = re.search(rf"^{field}:(.*)", read_text(f"/proc/{process}/status"), re.M)
+    return found[1].split() if found else []
+
+
+def _resident_bytes(process: str) -> int:
+    pages = read_text(f"/proc/{process}/statm").split()
     return int(pages[1]) * mmap.PAGESIZE if pages else 0
 
 
