@@ -12,6 +12,7 @@ import textwrap
 import threading
 import time
 
+import numpy as np
 import pytest
 
 import hal
@@ -412,3 +413,14 @@ def test_a_server_that_runs_out_of_descriptors_names_the_limit_and_goes_on():
             assert [client.proxy(1) for client in clients] == [2] * len(clients)
         with hal.connect("service") as later:
             assert later.proxy(1) == 2
+
+
+def test_an_object_array_of_strings_needs_no_pickle():
+    with hal.Server(Service(), "words").start(), hal.connect("words") as client:
+        grid = np.array([["a\0", np.str_("ß")], ["", "d"]], object)
+        for sent in (grid, grid.T, grid[:0], grid[0, 0, ...]):
+            arrived = client.call("echo", sent)
+            assert (arrived.dtype, arrived.shape) == (object, sent.shape)
+            assert arrived.tolist() == sent.tolist()
+        with pytest.raises(TypeError, match="allow_pickle=True on both sides"):
+            client.call("echo", np.array(["a", None]))

@@ -60,6 +60,28 @@ class OrderedPairs(Pairs):
     form, mapping = "ordered pairs", OrderedDict
 
 
+class Strings(StandIn):
+    """An array of objects that are all strings, as ONNX Runtime and pandas have them."""
+
+    form, keys = "strings", ("shape", "items")
+
+    @staticmethod
+    def children_of(item: Any) -> tuple[Any, ...] | None:
+        """None for any other item."""
+        if type(item) is not np.ndarray or item.dtype != object:
+            return None
+        items = item.ravel().tolist()
+        is_text = {str, np.str_}.issuperset(map(type, items))
+        return (item.shape, list(map(str, items))) if is_text else None
+
+    @classmethod
+    def make(cls, children: list[Any]) -> Any:
+        shape, items = children
+        if type(items) is not list or not {str}.issuperset(map(type, items)):
+            raise ValueError("an array of strings holds something else")
+        return np.array(items, object).reshape(shape)
+
+
 class Registered(StandIn):
     """A subclass has the name of the class that it stands for."""
 
@@ -76,7 +98,9 @@ class Registered(StandIn):
             raise HalError(f"The unflatten of {cls.__qualname__} raised {name}: {error}") from error
 
 
-BY_FORM: dict[str, type[StandIn]] = {kind.form: kind for kind in (Pickled, Pairs, OrderedPairs)}
+BY_FORM: dict[str, type[StandIn]] = {
+    kind.form: kind for kind in (Pickled, Pairs, OrderedPairs, Strings)
+}
 #: By the class, and by its module and name.
 registered: dict[Any, type[Registered]] = {}
 #: The classes that go by pickle, whatever they look like.

@@ -18,8 +18,8 @@ from hal._native.terms import untie
 from hal.ipc.references.remote import Kept, RemoteObject, Token, token_of
 from hal.plugin import Export
 from hal.tree.arrays import Array, DeviceArray
-from hal.tree.flatten import Flat, Pickling, place_of_leaf, refusing
-from hal.tree.kinds import pickling
+from hal.tree.flatten import Flat, Pickling, place_of_leaf
+from hal.tree.kinds import Strings, pickling
 from hal.tree.mappings import MOST_MAPPINGS, Mapping, mapping_of, sendable
 from hal.tree.messages import describer
 
@@ -176,6 +176,17 @@ class References:
         self.sources, self.objects, self.devices = {}, {}, []
 
 
+class _WithoutPickles(Flat):
+    __slots__ = ()
+    leaves_process = True
+    remedy = "To send it as a pickle, pass allow_pickle=True on both sides."
+
+    def as_object(self, item: Any, reason: str | None) -> tuple[Any, Any, Any]:
+        if (children := Strings.children_of(item)) is None:
+            return super().as_object(item, reason)
+        return Strings, Strings.keys, children
+
+
 class _ForCalls(Pickling):
     __slots__ = ()
     #: The origin of the process that will read it, if that is known.
@@ -211,7 +222,7 @@ def packer_for_parent(origin: str) -> Packer:
 
 #: Each packs a call's arguments or its result. They are by whether pickles are allowed.
 packers = {
-    False: _packer_of(refusing("To send it as a pickle, pass allow_pickle=True on both sides.")),
+    False: _packer_of(_WithoutPickles),
     True: _packer_of(_ForCalls),
 }
 
