@@ -206,6 +206,9 @@ def test_an_isolated_model_gives_strings_as_lists():
     Path("words.onnx").write_bytes(built(WORDS))
     with serving("words.onnx", "--arg", "isolated=true") as (process, client):
         assert client.call("run", {"text": np.array([["a", "ß"]])}) == {"turned": [["a"], ["ß"]]}
+        text = np.array([["a\0", "ß"], ["", "d"]], object)
+        assert client.call("run", {"text": text}) == {"turned": text.T.tolist()}
+        assert client.call("providers") == ["CPUExecutionProvider"]
         process.terminate()
         assert (*process.communicate(), process.returncode) == ("", "", 0)
 

@@ -308,3 +308,37 @@ def test_what_would_arrive_changed_is_refused(load):
         load("neg (int32[1, 1] x) => (int32[1, 1] y) { y = Neg(x) }").run(
             {"x": [np.array([1 << 40])]}
         )
+
+
+def test_what_a_sequence_or_an_optional_holds_is_checked_as_a_plain_input_is(load):
+    joined = load("join (seq(float[]) a) => (float[] b) { b = ConcatFromSequence<axis = 0>(a) }")
+    held = load("get (optional(float[]) a) => (float[] b) { b = OptionalGetElement(a) }")
+    both = load("get (optional(seq(float[])) a) => (seq(float[]) b) { b = OptionalGetElement(a) }")
+    for x in (X, X.astype(">f4"), np.asfortranarray(X), X.tolist()):
+        assert_same(joined.run({"a": (x, x)})["b"], np.concatenate([X, X]))
+        assert_same(held.run({"a": x})["b"], X)
+        assert_same(both.run({"a": [x]})["b"], [X])
+    with pytest.raises(TypeError, match=r"'a\[1\]' is float64, but must be float32"):
+        joined.run({"a": [X, X.astype("f8")]})
+    with pytest.raises(TypeError, match=r"'a' takes a list of tensor\(float\), not int"):
+        joined.run({"a": 1})
+
+
+def test_the_providers_in_use_are_listed(load):
+    assert load(SUMS).providers == ["CPUExecutionProvider"]
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_a_provider_that_fails_to_load_gives_way_only_to_one_that_was_asked_for(monkeypatch):
+    import onnxruntime
+
+    cuda, cpu = "CUDAExecutionProvider", "CPUExecutionProvider"
+    if cuda in onnxruntime.get_available_providers():
+        pytest.skip("this ONNX Runtime may well load its CUDA provider")
+    # As a GPU build does where CUDA's libraries are missing.
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [cuda, cpu])
+    for providers in (cuda, [(cuda, {"device_id": 0})]):
+        with pytest.raises(hal.BackendUnavailableError, match=f"{cuda} failed to load"):
+            hal.OnnxModel(built(SUMS), isolated=False, providers=providers)
+    with hal.OnnxModel(built(SUMS), isolated=False, providers=[cuda, cpu]) as model:
+        assert model.providers == [cpu]

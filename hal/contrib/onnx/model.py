@@ -33,8 +33,9 @@ class OnnxModel:
 
     If it is `isolated`, it runs in a worker: a crash costs that run, and the next reloads the
     model. `options` has attributes of `onnxruntime.SessionOptions`, and config entries, whose names
-    have a dot. `call_timeout`, `replicas` and `max_queued` are the worker's. `run` and `submit` are
-    thread-safe; the steps, from `input` to `output`, are for one thread.
+    have a dot. At least one of `providers` must load. `call_timeout`, `replicas` and `max_queued`
+    are the worker's. `run` and `submit` are thread-safe; the steps, from `input` to `output`, are
+    for one thread.
     """
 
     def __init__(
@@ -114,6 +115,12 @@ class OnnxModel:
     @property
     def output_specs(self) -> Mapping[str, OnnxSpec]:
         return MappingProxyType(self._outputs)
+
+    @property
+    def providers(self) -> list[str]:
+        """The execution providers that are in use now, by priority. Asking waits as a run does."""
+        self._check_open()
+        return list(self._call("providers"))
 
     @property
     def last_error(self) -> BaseException | None:

@@ -20,6 +20,9 @@ class OnnxService:
     def output_names(self) -> list[str]:
         return self._model.output_names
 
+    def providers(self) -> list[str]:
+        return self._model.providers
+
     def run(self, feeds: Mapping[str, Any], outputs: Sequence[str] | None = None) -> dict[str, Any]:
         return {name: _sendable(each) for name, each in self._model.run(feeds, outputs).items()}
 
@@ -31,7 +34,7 @@ class OnnxService:
 
 
 def _sendable(value: Any) -> Any:
-    """A call cannot carry an object array, so strings go as nested lists."""
+    """Clients get strings as nested lists."""
     if isinstance(value, list):
         return list(map(_sendable, value))
     return value.tolist() if isinstance(value, np.ndarray) and value.dtype.hasobject else value

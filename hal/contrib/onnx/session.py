@@ -11,6 +11,7 @@ from hal._checks import did_you_mean
 from hal.errors import BackendUnavailableError, CorruptDataError
 
 STRINGS = "tensor(string)"
+_CPU = "CPUExecutionProvider"
 _UNREADABLE = ("InvalidProtobuf", "InvalidGraph", "InvalidArgument", "NoModel", "Fail")
 
 
@@ -51,13 +52,14 @@ class Session:
                 'pip install ".[onnx]".'
             ) from None
         known = onnxruntime.get_available_providers()
-        for provider in providers or ():
-            if (name := provider if isinstance(provider, str) else provider[0]) not in known:
+        asked = [each if isinstance(each, str) else each[0] for each in providers or [_CPU]]
+        for name in asked:
+            if name not in known:
                 raise ValueError(f"ONNX Runtime has no provider {name!r}, only {', '.join(known)}.")
         settings = _settings(onnxruntime, options)
         try:
             self._session = session = onnxruntime.InferenceSession(
-                source, settings, providers or ["CPUExecutionProvider"]
+                source, settings, providers or [_CPU]
             )
         except Exception as error:
             if type(error).__name__ in _UNREADABLE:
@@ -65,6 +67,15 @@ class Session:
                     f"{label} is not a model that can be loaded: {error}"
                 ) from None
             raise RuntimeError(f"{label} could not be loaded: {error}") from None
+        # When a provider fails, at loading or in a run, ONNX Runtime goes on with the CPU.
+        if set(asked).isdisjoint(session.get_providers()):
+            raise BackendUnavailableError(
+                f"{label} would run on the CPU, since {' and '.join(asked)} failed to load. ONNX "
+                "Runtime's log says why; often a library or a driver is missing. To accept the "
+                f"CPU, add {_CPU!r} to providers."
+            )
+        if _CPU not in asked:
+            session.disable_fallback()
         self._label = label
         self._inputs = [each.name for each in session.get_inputs()]
         self._outputs = [each.name for each in session.get_outputs()]
@@ -87,6 +98,9 @@ class Session:
         session = self._session
         groups = session.get_inputs(), session.get_overridable_initializers(), session.get_outputs()
         return [[(each.name, each.type, each.shape) for each in group] for group in groups]
+
+    def providers(self) -> list[str]:
+        return list(self._session.get_providers())
 
     def run_all(self, signature: int, *values: Any) -> Any:
         """The usual case, in its cheapest form: each input, in order. A lone output comes bare."""

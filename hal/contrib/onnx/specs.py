@@ -1,12 +1,13 @@
 """What a model takes and gives, and checking a value against that."""
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from hal.contrib.onnx.session import STRINGS, has_strings, pack_strings
+from hal.contrib.onnx.session import STRINGS, pack_strings
 from hal.device.tensor import Tensor
 from hal.tree.arrays import Array, Shape, as_numpy
 
@@ -83,11 +84,21 @@ def as_array(spec: OnnxSpec, value: Any) -> Array:
 def as_argument(spec: OnnxSpec, value: Any) -> Any:
     """Return an input as a session takes it."""
     if spec.dtype is None:
-        if not has_strings(spec.type) or value is None:
-            return value
-        item = spec_from(spec.name, STRINGS, [])
-        if "seq(" in spec.type:
-            return [as_argument(item, each) for each in value]
-        return as_argument(item, value)
+        return _as_container(spec, value)
     array = as_array(spec, value)
     return pack_strings(array) if spec.type == STRINGS else array
+
+
+def _as_container(spec: OnnxSpec, value: Any) -> Any:
+    """ONNX Runtime takes the bytes of what a sequence or an optional holds, and checks little."""
+    kind, _, inner = spec.type.removesuffix(")").partition("(")
+    if kind not in ("optional", "seq") or (kind == "optional" and value is None):
+        return value
+    if kind == "optional":
+        return as_argument(spec_from(spec.name, inner, []), value)
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
+        raise TypeError(f"Input {spec.name!r} takes a list of {inner}, not {type(value).__name__}.")
+    return [
+        as_argument(spec_from(f"{spec.name}[{index}]", inner, []), item)
+        for index, item in enumerate(value)
+    ]
