@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import save
 
 import hal
-from hal.contrib.files.publishing import publish_file
+from hal.contrib.files.publishing import publish_path
 from hal.testing.comparing import assert_same
 from support.processes import open_descriptors
 from test_cli import refusal
@@ -57,7 +57,7 @@ def zipped(*members, method=zipfile.ZIP_STORED, **claims):
 
 
 def publish(path, progress=lambda done, total: None):
-    publish_file(path, "bad", replace=True, keep_metadata=True, progress=progress)
+    publish_path("bad", path, replace=True, persist=True, metadata=True, progress=progress)
     return hal.attach("bad")
 
 
@@ -71,10 +71,11 @@ HUGE = npy(shape=(1 << 50,))
 LONG = ("a.npy", npy(shape=(9000,), data=bytes(9000)))
 BAD = [
     (b"", "is truncated: it has only 0 bytes"),
-    (b"just some words in a file", "is not a safetensors, .npz or .npy file"),
+    (b"just some words in a file", "is not a safetensors, PyTorch, GGUF, .npz or .npy file"),
     (b"version https://git-lfs.github.com/spec/v1\n", "is a Git LFS pointer"),
     (b"\n<!DOCTYPE html><title>404</title>", "is a web page"),
-    (b"GGUF\3\0\0\0" + bytes(20), "is a GGUF file"),
+    (b"GGUF\x09\0\0\0" + bytes(20), "is a GGUF file"),
+    (b"tjgg\3\0\0\0" + bytes(20), "is a GGML file"),
     (pickle.dumps(ARRAYS), "is a pickle"),
     (zipped(("model/data.pkl", b"")), "is a PyTorch checkpoint"),
     (zipped(("notes.txt", b"")), "not a .npz file: it holds 'notes.txt'"),

@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import signal
+import struct
 import tracemalloc
 from collections import namedtuple
 from pathlib import Path
@@ -152,6 +153,34 @@ class TestPublish:
             "two.safetensors/part": "2",
         }
 
+    def test_names_may_have_any_case_and_an_index_any_encoding(self, tmp_path):
+        index = write_shards(tmp_path / "model", {"ONE.SAFETENSORS": ({"w": GRID}, None)})
+        text, index = index.read_text(), index.rename(index.with_suffix(".JSON"))
+        for encoding in ("utf-16", "utf-8-sig"):
+            index.write_text(text, encoding)
+            assert_same([published(index), published("model")], [{"w": GRID}] * 2)
+        assert_same(published(index.rename("model/index")), {"w": GRID})
+        assert_same(published("model"), {"w": GRID})
+
+    @pytest.mark.filterwarnings("ignore:Stored array in format 2.0")
+    def test_thousands_of_fields_go_both_ways_and_the_limit_is_named(self):
+        def records(count):
+            return np.arange(count, dtype="i4").view([(f"field {n}", "i4") for n in range(count)])
+
+        np.save("wide.npy", wide := records(4000))
+        assert_same(published("wide.npy"), wide)
+        printed("save", "loaded", "again.npy")
+        assert_same(np.load("again.npy", max_header_size=1 << 20), wide)
+        np.save("wider.npy", records(50_000))
+        assert "and the limit is 1,048,576" in refusal("publish", "wider.npy", "--name", "n")
+
+    def test_a_header_or_an_index_past_its_limit_is_not_called_damaged(self):
+        Path("large.safetensors").write_bytes((200 << 20).to_bytes(8, "little") + b"{")
+        Path("large.json").write_text("{")
+        for file in os.listdir():
+            os.truncate(file, 300 << 20)
+            assert "is 100,000,000" in refusal("publish", file, "--name", "n")
+
     def test_a_folder_must_hold_one_whole_model(self):
         assert "has no *.index.json" in refusal("publish", ".", "--name", "n")
         save_file({"w": GRID}, "m-00001-of-00002.safetensors")
@@ -270,6 +299,49 @@ class TestSave:
         assert path.read_text() == "mine"
         printed("save", "grid", path, "--replace")
         assert_same(np.load(path), GRID)
+
+    @pytest.mark.parametrize("mode", [0o600, 0o664, 0o400], ids=oct)
+    def test_a_replaced_file_keeps_its_mode_and_is_never_more_open(self, mode):
+        def look(*_):
+            modes.update(each.stat().st_mode & 0o777 for each in Path().iterdir())
+
+        hal.publish("grid", GRID)
+        (path := Path("grid.npy")).touch()
+        path.chmod(mode)
+        modes = set()
+        saving.save_bundle("grid", path, replace=True, arrays_only=False, progress=look)
+        look()
+        assert modes == {mode}
+
+    @pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file to another user")
+    def test_and_its_owner_or_else_grants_nothing_to_another_group(self, monkeypatch):
+        def refuse(*_):
+            raise PermissionError
+
+        def saved():
+            printed("save", "grid", path, "--replace")
+            return path.stat().st_uid, path.stat().st_gid, path.stat().st_mode & 0o777
+
+        hal.publish("grid", GRID)
+        (path := Path("grid.npy")).touch()
+        path.chmod(0o640)
+        os.chown(path, 1234, 5678)
+        assert saved() == (1234, 5678, 0o640)
+        monkeypatch.setattr(os, "fchown", refuse)
+        assert saved() == (0, os.getegid(), 0o600)
+
+    def test_and_its_access_list(self):
+        hal.publish("grid", GRID)
+        (path := Path("grid.npy")).touch()
+        # The owner, one other user, the group, the mask and the rest.
+        entries = (1, 6, -1), (2, 4, os.getuid()), (4, 0, -1), (16, 4, -1), (32, 0, -1)
+        acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *each) for each in entries)
+        try:
+            os.setxattr(path, "system.posix_acl_access", acl)
+        except OSError:
+            pytest.skip("this file system has no access lists")
+        printed("save", "grid", path, "--replace")
+        assert os.getxattr(path, "system.posix_acl_access") == acl
 
     @pytest.mark.parametrize("has_links", [True, False])
     def test_nor_is_one_that_appears_meanwhile(self, has_links, monkeypatch):

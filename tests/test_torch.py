@@ -1,5 +1,8 @@
 """torch tensors, on every path."""
 
+import copy
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -182,6 +185,70 @@ def test_a_state_that_does_not_fit_its_module_is_refused():
         hal.load_state_dict(network, {})
     result = hal.load_state_dict(hollow_network(), {"other": torch.ones(1)}, strict=False)
     assert (result.unexpected_keys, result.missing_keys[0]) == (["other"], "embed.weight")
+
+
+def test_whatever_stays_on_the_meta_device_is_among_the_missing_keys():
+    state = Network().state_dict()
+    result = hal.load_state_dict(hollow_network(), state, strict=False)
+    assert (result.missing_keys, result.unexpected_keys) == (["norm.shift"], [])
+    hollow = whole_state(Network()) | {"norm.bias": torch.empty(64, device="meta")}
+    assert hal.load_state_dict(Network(), hollow, strict=False).missing_keys == ["norm.bias"]
+    with pytest.raises(ValueError, match=r"no values for 'norm\.bias'"):
+        hal.load_state_dict(Network(), hollow)
+
+
+def test_a_plain_attribute_that_no_state_can_replace_is_reported():
+    def build():
+        layer = torch.nn.Linear(2, 2)
+        layer.mask, layer.views = torch.ones(2), [layer.weight.detach().T]
+        return layer
+
+    state = build().state_dict()
+    assert hal.load_state_dict(build(), state, strict=False).missing_keys == ["views[0]"]
+    with torch.device("meta"):
+        layer = build()
+    with pytest.warns(UserWarning, match=r"No state can replace 'mask', 'views\[0\]'"):
+        hal.load_state_dict(layer, state)
+
+
+def test_attributes_that_torch_renews_itself_are_not():
+    def build():
+        normed = torch.nn.utils.spectral_norm(torch.nn.Linear(2, 2))
+        return torch.nn.ModuleList([torch.nn.LSTM(2, 2), normed])
+
+    with torch.device("meta"):
+        hollow = build()
+    for module in (build(), hollow):
+        assert hal.load_state_dict(module, build().state_dict()).missing_keys == []
+
+
+def test_the_callers_state_is_untouched():
+    state = whole_state(Network())
+    state._metadata = Network().state_dict()._metadata
+    keys, versions = list(state), copy.deepcopy(state._metadata)
+    hal.load_state_dict(hollow_network(), state)
+    assert (list(state), state._metadata) == (keys, versions)
+    (other := Network()).load_state_dict(state, strict=False)
+    assert other.norm.weight.data_ptr() != state["norm.weight"].data_ptr()
+
+
+def test_a_batch_norm_from_before_they_counted_batches_loads():
+    state, network = whole_state(Network()), hollow_network()
+    del state["norm.num_batches_tracked"]
+    hal.load_state_dict(network, state)
+    assert network.norm.num_batches_tracked == 0
+
+
+def test_a_state_under_other_names_is_refused_with_the_way_out():
+    state = whole_state(Network())
+    for module, given, words in (
+        (Network(), {"model": state, "epoch": 3}, "attach with key='model'"),
+        (Network(), {f"module.{k}": v for k, v in state.items()}, "removeprefix('module.')"),
+        (torch.nn.ModuleDict({"body": Network()}), state, "Load it into 'body'"),
+        (Network(), state | {"other": torch.ones(1)}, "pass strict=False"),
+    ):
+        with pytest.raises(RuntimeError, match=re.escape(words)):
+            hal.load_state_dict(module, given)
 
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")  # on one core

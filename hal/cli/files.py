@@ -9,8 +9,10 @@ from pathlib import Path
 
 import click
 
+from hal._checks import check_name
 from hal.cli.output import counted, format_size, json_option, note, print_json, progress_bar, say
-from hal.contrib.files.publishing import publish_file
+from hal.contrib.files.locating import locate
+from hal.contrib.files.publishing import publish_path
 from hal.contrib.files.saving import save_bundle
 from hal.errors import AlreadyExistsError
 
@@ -18,31 +20,35 @@ _PATH = click.Path(readable=False, path_type=Path)
 
 
 @click.command()
-@click.argument("file", type=_PATH)
+@click.argument("source")
 @click.option("--name", required=True, metavar="NAME", help="The bundle's name.")
 @click.option("--replace", is_flag=True, help="Take the name from a bundle that has it.")
-@click.option("--metadata", is_flag=True, help="Keep safetensors' __metadata__, under that key.")
+@click.option("--metadata", is_flag=True, help="Keep the file's metadata, as __metadata__.")
 @json_option
-def publish(file: Path, name: str, replace: bool, metadata: bool, as_json: bool) -> None:
+def publish(source: str, name: str, replace: bool, metadata: bool, as_json: bool) -> None:
     """Copy a file's arrays into a bundle, kept until `hal rm`.
 
-    FILE is a .safetensors, .npz or .npy file, or a sharded model's *.index.json or folder.
+    SOURCE is a safetensors, PyTorch, GGUF, .npz or .npy file, a sharded model's *.index.json, a
+    model's folder, or a repository on Hugging Face: OWNER/NAME[@REVISION][/FILE].
     """
+    check_name("bundle", name)
+    path = locate(source)  # first, since a download draws its own progress bar
     try:
         with progress_bar(f"Publishing {name}") as progress:
-            done = publish_file(
-                file, name, replace=replace, keep_metadata=metadata, progress=progress
+            bundle, arrays, notes = publish_path(
+                name, path, replace=replace, persist=True, metadata=metadata, progress=progress
             )
     except AlreadyExistsError as error:
         raise AlreadyExistsError(
             f"There is already a bundle {name!r}. Pass --replace, or remove it with `hal rm`."
         ) from error
+    bundle.close()
     if as_json:
-        print_json({"name": name, **done._asdict()})
+        print_json({"name": name, "arrays": arrays, "nbytes": bundle.nbytes, "metadata": notes})
     else:
-        say(f"Published {name!r}: {counted(done.arrays, 'array')}, {format_size(done.nbytes)}.")
-    if done.metadata and not metadata:
-        note(f"Left out the metadata {reprlib.repr(done.metadata)}. --metadata keeps it.")
+        say(f"Published {name!r}: {counted(arrays, 'array')}, {format_size(bundle.nbytes)}.")
+    if notes and not metadata:
+        note(f"Left out the metadata {reprlib.repr(notes)}. --metadata keeps it.")
 
 
 @click.command()

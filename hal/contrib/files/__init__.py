@@ -1,1 +1,1 @@
-"""Array files into bundles and back, a piece at a time: safetensors, .npz and .npy."""
+"""Checkpoints and array files into bundles, and bundles into files, a piece at a time."""

@@ -14,6 +14,7 @@ from hal.contrib.files.stored import (
     Emit,
     Stored,
     Writer,
+    check_header_size,
     check_size,
     checked_shape,
     damaged,
@@ -28,8 +29,8 @@ from hal.tree.packed import MALFORMED
 MAGIC = b"\x93NUMPY"
 #: By version: the width of the header's length, and the header's encoding.
 _VERSIONS = {(1, 0): (2, "latin1"), (2, 0): (4, "latin1"), (3, 0): (4, "utf-8")}
-#: What version 1 can hold. It also bounds the work of parsing a literal from outside.
-_MOST_HEADER_BYTES = 0xFFFF
+#: Enough for some 40,000 fields. It bounds the work of parsing a literal from outside.
+_MOST_HEADER_BYTES = 1 << 20
 _KEYS = {"descr", "fortran_order", "shape"}
 
 
@@ -48,8 +49,7 @@ def read(file: IO[bytes], size: int, subject: str) -> Stored:
         raise damaged(subject, f"it has the unknown .npy version {version[0]}.{version[1]}")
     width, encoding = _VERSIONS[version]
     length = int.from_bytes(read_exactly(file, width, subject), "little")
-    if length > _MOST_HEADER_BYTES:
-        raise damaged(subject, f"its header claims to take {length:,} bytes")
+    check_header_size(subject, length, size, _MOST_HEADER_BYTES, "Save its fields apart.")
     text = read_exactly(file, length, subject)
     try:
         header = _parse(text.decode(encoding))
@@ -121,10 +121,14 @@ def header_of(name: str, array: Array) -> bytes:
         remedy = "Save it as .safetensors" if dtype.names is None else "Publish its fields apart"
         raise ValueError(f"{name!r} has dtype {dtype}, which .npy and .npz lack. {remedy}.")
     text = ascii({"descr": descr, "fortran_order": False, "shape": array.shape}).encode()
-    text += b" " * (-(len(MAGIC) + 5 + len(text)) % 64) + b"\n"
-    if len(text) > _MOST_HEADER_BYTES:
-        raise ValueError(f"{name!r} has too many fields for a .npy header. Publish them apart.")
-    return MAGIC + b"\1\0" + len(text).to_bytes(2, "little") + text
+    for version, (width, _) in _VERSIONS.items():  # the first that can hold it
+        padded = text + b" " * (-(len(MAGIC) + 3 + width + len(text)) % 64) + b"\n"
+        if len(padded) < 1 << 8 * width and len(padded) <= _MOST_HEADER_BYTES:
+            return MAGIC + bytes(version) + len(padded).to_bytes(width, "little") + padded
+    raise ValueError(
+        f"{name!r} has too many fields for a .npy header, whose limit is "
+        f"{_MOST_HEADER_BYTES:,} bytes. Publish them apart."
+    )
 
 
 def writer(arrays: dict[str, Array]) -> Writer:

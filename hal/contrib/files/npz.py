@@ -27,11 +27,15 @@ _BAD_ZIP = (
 )
 
 
-def read(file: IO[bytes], subject: str) -> dict[str, Stored]:
+def open_archive(file: IO[bytes], subject: str) -> zipfile.ZipFile:
     with _explained(subject):
         if not zipfile.is_zipfile(file):
             raise truncated(subject, "it lacks the directory that ends a zip archive")
-        archive = zipfile.ZipFile(file)
+        return zipfile.ZipFile(file)
+
+
+def read(file: IO[bytes], subject: str) -> dict[str, Stored]:
+    archive = open_archive(file, subject)
     members = archive.infolist()
     _check_names([member.filename for member in members], subject)
     _check_places(members, size_of(file), subject)
@@ -40,17 +44,12 @@ def read(file: IO[bytes], subject: str) -> dict[str, Stored]:
         label = f"{member.filename!r} in {subject}"
         with _opened(archive, member, label, 0) as stream:
             stored = npy.read(stream, member.file_size, label)
-            at_data = functools.partial(_opened, archive, member, label, stream.tell())
-        arrays[member.filename.removesuffix(_SUFFIX)] = stored._replace(open=at_data)
+            stored.opener = functools.partial(_opened, archive, member, label, stream.tell())
+        arrays[member.filename.removesuffix(_SUFFIX)] = stored
     return arrays
 
 
 def _check_names(names: list[str], subject: str) -> None:
-    if any(name.endswith("/data.pkl") for name in names):
-        raise CorruptDataError(
-            f"{subject} is a PyTorch checkpoint, which is a pickle and is never loaded. "
-            "Convert it to safetensors."
-        )
     seen = set()
     for name in names:
         if not name.endswith(_SUFFIX):

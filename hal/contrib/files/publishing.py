@@ -1,74 +1,79 @@
 """From a file into a bundle."""
 
-from collections.abc import Iterator
+import math
+import os
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from hal._checks import check_name
+from hal.contrib.files.locating import locate
 from hal.contrib.files.reading import opened
 from hal.contrib.files.safetensors import METADATA
-from hal.contrib.files.stored import PIECE_BYTES, Progress, Stored, read_exactly
+from hal.contrib.files.source import Source, source_of
+from hal.contrib.files.stored import Progress
 from hal.plugin.discovery import host_hooks
+from hal.shared.bundles import Bundle
 from hal.shared.format import HEADER_BYTES, Frame
-from hal.tree.copying import pieces
-from hal.tree.flatten import Flat
-from hal.tree.layout import spec_of
 from hal.tree.values import encode_values
 
 
 class Published(NamedTuple):
+    bundle: Bundle
+    #: How many distinct arrays it has.
     arrays: int
-    nbytes: int
     #: The file's, whether or not it was kept.
     metadata: dict[str, str]
 
 
 def publish_file(
-    path: Path, name: str, *, replace: bool, keep_metadata: bool, progress: Progress
-) -> Published:
-    """Make a bundle that persists, of a .npy file's array or of a dict of another file's arrays."""
+    name: str,
+    source: str | os.PathLike[str],
+    *,
+    replace: bool = False,
+    persist: bool = False,
+    metadata: bool = False,
+) -> Bundle:
+    """Copy a checkpoint into a bundle, a piece at a time. The bundle lives as one from `publish`.
+
+    `source` is a safetensors, PyTorch, GGUF, .npz or .npy file, a sharded model's index, a model's
+    folder or, if there is no such path, a repository on Hugging Face, as
+    "OWNER/NAME[@REVISION][/FILE]". No code in a file is ever run. `metadata` keeps the file's own,
+    as a dict of strings under the key "__metadata__".
+    """
     check_name("bundle", name)
-    with opened(path) as (found, metadata):
-        # The stand-ins give the tree its structure, and the headers give it the rest.
-        if isinstance(found, Stored):
-            arrays, flat = [found], Flat(np.empty(1), "tree")
-        else:
-            extra = {METADATA: metadata} if keep_metadata and metadata else {}
-            stand_ins = {key: np.empty(1) for key in found}
-            arrays, flat = list(found.values()), Flat(stand_ins | extra, "tree")
-        frame = Frame(flat, map(spec_of, arrays), encode_values(flat.values))
-        nbytes, total = frame.nbytes, sum(stored.nbytes for stored in arrays)
-        hooks = host_hooks()
-        draft = hooks.hal_create(name, nbytes, replace)
-        try:
-            for stored, offset in zip(arrays, frame.layout.offsets()):
-                copy = _transpose if stored.is_fortran and stored.nbytes else _copy
-                for done in copy(stored, draft, HEADER_BYTES + offset):
-                    progress(done, total)
-            frame.write(hooks, draft)
-            hooks.hal_commit(draft, True)
-        finally:
-            hooks.hal_release(draft)
-    return Published(len(arrays), nbytes, metadata)
+    path = locate(source)
+    return publish_path(name, path, replace=replace, persist=persist, metadata=metadata).bundle
 
 
-def _copy(stored: Stored, draft: object, offset: int) -> Iterator[int]:
-    nbytes = stored.nbytes
-    with stored.open() as file:
-        for start in range(0, nbytes, PIECE_BYTES):
-            data = read_exactly(file, min(PIECE_BYTES, nbytes - start), stored.subject)
-            host_hooks().hal_write(draft, offset + start, [np.frombuffer(data, np.uint8)])
-            yield len(data)
+def publish_path(
+    name: str,
+    path: Path,
+    *,
+    replace: bool,
+    persist: bool,
+    metadata: bool,
+    progress: Progress = lambda done, total: None,
+) -> Published:
+    """Like `publish_file`, once the name has been checked and the file has been located."""
+    with opened(path) as (tree, notes):
+        source = source_of(tree | {METADATA: notes} if metadata and notes else tree, str(path))
+        return Published(_store(name, source, replace, persist, progress), len(source.specs), notes)
 
 
-def _transpose(stored: Stored, draft: object, offset: int) -> Iterator[int]:
-    """A bundle is in C order, so each piece is scattered over the array where it will lie."""
-    items = np.dtype((np.void, stored.dtype.itemsize))
-    target = np.ndarray(stored.shape, items, host_hooks().hal_map(draft, offset, stored.nbytes))
-    with stored.open() as file:
-        for piece in pieces(target.T, PIECE_BYTES):
-            data = read_exactly(file, piece.nbytes, stored.subject)
-            piece[...] = np.ndarray(piece.shape, items, data)
-            yield len(data)
+def _store(name: str, source: Source, replace: bool, persist: bool, progress: Progress) -> Bundle:
+    frame = Frame(source.flat, source.specs, encode_values(source.flat.values))
+    total = sum(dtype.itemsize * math.prod(shape) for dtype, shape in source.specs)
+    hooks = host_hooks()
+    draft = hooks.hal_create(name, frame.nbytes, replace)
+    try:
+        for read, offset in zip(source.readers, frame.layout.offsets()):
+            for piece in read():
+                hooks.hal_write(draft, HEADER_BYTES + offset, [piece])
+                offset += piece.nbytes
+                progress(piece.nbytes, total)
+        frame.write(hooks, draft)
+        hooks.hal_commit(draft, persist)
+    except BaseException:
+        hooks.hal_release(draft)
+        raise
+    return Bundle(name, frame.nbytes, draft)

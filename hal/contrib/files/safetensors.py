@@ -13,6 +13,7 @@ from hal.contrib.files.stored import (
     Emit,
     Stored,
     Writer,
+    check_header_size,
     check_size,
     checked_shape,
     damaged,
@@ -48,8 +49,7 @@ _DTYPES = {
 def read(file: IO[bytes], subject: str) -> Contents:
     size = size_of(file)
     length = int.from_bytes(read_exactly(file, _LENGTH_BYTES, subject), "little")
-    if length > MOST_HEADER_BYTES:
-        raise damaged(subject, f"its header claims to take {length:,} bytes")
+    check_header_size(subject, length, size, MOST_HEADER_BYTES, "Save it in several shards.")
     if (start := _LENGTH_BYTES + length) > size:
         raise truncated(subject, f"its header alone takes {start:,} bytes, and it has {size:,}")
     header = json_object(read_exactly(file, length, subject), subject)
@@ -81,7 +81,7 @@ def is_metadata(value: Any) -> bool:
     return isinstance(value, dict) and {str}.issuperset(map(type, (*value, *value.values())))
 
 
-def json_object(text: bytes, subject: str) -> dict[str, Any]:
+def json_object(text: bytes, subject: str, encoding: str = "utf-8") -> dict[str, Any]:
     def with_distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found = {}
         for key, value in pairs:
@@ -91,7 +91,7 @@ def json_object(text: bytes, subject: str) -> dict[str, Any]:
         return found
 
     try:
-        document = json.loads(text.decode(), object_pairs_hook=with_distinct_keys)
+        document = json.loads(text.decode(encoding), object_pairs_hook=with_distinct_keys)
     except (RecursionError, ValueError) as error:
         raise damaged(subject, f"its JSON is cut short or not valid ({error})") from None
     if not isinstance(document, dict):

@@ -12,6 +12,7 @@ import numpy as np
 
 from hal.contrib.files import npy, npz, safetensors
 from hal.contrib.files.leaves import Leaf, leaves_of
+from hal.contrib.files.permissions import create_in_place_of
 from hal.contrib.files.safetensors import METADATA
 from hal.contrib.files.stored import Progress, Writer, byte_pieces
 from hal.errors import AlreadyExistsError
@@ -96,7 +97,7 @@ def _whole_or_absent(path: Path, replace: bool) -> Iterator[IO[bytes]]:
     temporary = path.with_name(f".hal-{os.urandom(8).hex()}.tmp")
     try:
         try:
-            with temporary.open("xb") as file:
+            with create_in_place_of(path, temporary) as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())  # or a power cut could leave the name without the data

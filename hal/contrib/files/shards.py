@@ -1,41 +1,28 @@
-"""A model in several safetensors files, with a JSON index that says which has each array."""
+"""A model in several files, with a JSON index that says which has each array."""
 
 import json
-import re
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from hal.contrib.files.safetensors import MOST_HEADER_BYTES, json_object
-from hal.contrib.files.stored import Contents, Stored, damaged, open_regular
+from hal.contrib.files.stored import Contents, damaged, open_regular, size_of
 from hal.errors import CorruptDataError, NotFoundError
 
-_ONE_OF_SEVERAL = re.compile(r"-[0-9]+-of-(?!0*1\.)[0-9]+\.safetensors$")
 
-
-def model_in(folder: Path) -> Path:
-    """The folder's one index or, if it has none, its one safetensors file."""
-    # A repository may have the index of a pickled copy of the model too.
-    indexes = [each for each in folder.glob("*.index.json") if ".bin." not in each.name]
-    found = sorted(
-        list(folder.glob("*.safetensors.index.json")) or indexes or folder.glob("*.safetensors")
-    )
-    if not found:
-        raise NotFoundError(f"{folder} has no *.index.json and no *.safetensors. Name a file.")
-    if _ONE_OF_SEVERAL.search(found[0].name):
-        raise NotFoundError(f"{folder} has shards, but not their *.index.json. Download that too.")
-    if len(found) > 1:
-        names = ", ".join(each.name for each in found)
-        raise ValueError(f"{folder} has more than one model: {names}. Name one of them.")
-    return found[0]
+def names_in(index: Path) -> list[str]:
+    """The names of its shards, from its own folder."""
+    return list(dict.fromkeys(_read_index(index)[0].values()))
 
 
 def read(index: Path, read_shard: Callable[[Path], Contents]) -> Contents:
     places, metadata = _read_index(index)
-    arrays: dict[str, Stored] = {}
+    arrays: dict[str, Any] = {}
     homes: dict[str, str] = {}
     for shard in dict.fromkeys(places.values()):
         found, notes = read_shard(_path_of(shard, index))
-        assert isinstance(found, dict)
+        if not isinstance(found, dict):
+            raise damaged(str(index), f"its shard {shard} holds no dict of arrays")
         for name in found:
             if homes.setdefault(name, shard) != shard:
                 raise damaged(str(index), f"{name!r} is in both {homes[name]} and {shard}")
@@ -51,24 +38,31 @@ def read(index: Path, read_shard: Callable[[Path], Contents]) -> Contents:
 
 def _read_index(index: Path) -> tuple[dict[str, str], dict[str, str]]:
     with open_regular(index) as file:
-        document = json_object(file.read(MOST_HEADER_BYTES), str(index))
+        if (size := size_of(file)) > MOST_HEADER_BYTES:
+            raise ValueError(
+                f"{index} has {size:,} bytes, and the limit for an index is "
+                f"{MOST_HEADER_BYTES:,}. Publish its shards apart."
+            )
+        text = file.read(size)
+    document = json_object(text, str(index), json.detect_encoding(text))
     places, notes = document.get("weight_map"), document.get("metadata") or {}
     if not (isinstance(places, dict) and {str}.issuperset(map(type, places.values()))):
         raise CorruptDataError(
             f"{index} is not the index of a sharded model: it has no weight_map of file names. "
-            "Name the *.safetensors.index.json, or its folder."
+            "Name the *.index.json, or its folder."
         )
     if not isinstance(notes, dict):
         raise damaged(str(index), "its metadata is not an object")
+    for shard in dict.fromkeys(places.values()):
+        # Only the name is checked: in Hugging Face's cache, every file is a link out of its folder.
+        name = PurePosixPath(shard)
+        if name.is_absolute() or ".." in name.parts or not (name.parts and shard.isprintable()):
+            raise damaged(str(index), f"its shard {shard!r} is not a file in its own folder")
     notes.pop("total_size", None)  # which the arrays themselves tell
     return places, {k: v if isinstance(v, str) else json.dumps(v) for k, v in notes.items()}
 
 
 def _path_of(shard: str, index: Path) -> Path:
-    # Only the name is checked: in Hugging Face's cache, every file is a link out of its folder.
-    name = PurePosixPath(shard)
-    if name.is_absolute() or ".." in name.parts or not (name.parts and shard.isprintable()):
-        raise damaged(str(index), f"its shard {shard!r} is not a file in its own folder")
-    if not (path := index.parent / name).exists():
+    if not (path := index.parent / shard).exists():
         raise NotFoundError(f"{index} needs the shard {shard!r}, which is missing. Download it.")
     return path

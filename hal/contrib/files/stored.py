@@ -4,6 +4,7 @@ import math
 import os
 import reprlib
 import stat
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import IO, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from hal._importing import import_late
 from hal.errors import CorruptDataError
 from hal.tree.arrays import Array, Shape
 from hal.tree.copying import pieces
@@ -25,27 +27,68 @@ Progress: TypeAlias = Callable[[int, int], None]
 Emit: TypeAlias = Callable[[IO[bytes], Array], None]
 #: Writes a whole file, whose contents have been checked.
 Writer: TypeAlias = Callable[[IO[bytes], Emit], None]
+#: Gives a file that is at an array's first byte.
+Opener: TypeAlias = Callable[[], AbstractContextManager[IO[bytes]]]
 
 
-class Stored(NamedTuple):
-    """An array whose header has been checked, and whose bytes are yet to be read."""
+class Stored:
+    """An array whose header has been checked, and whose bytes are yet to be read.
 
-    #: What a message calls its file.
-    subject: str
-    dtype: np.dtype[Any]
-    shape: Shape
-    #: Gives a file that is at the array's first byte.
-    open: Callable[[], AbstractContextManager[IO[bytes]]]
-    is_fortran: bool = False
+    It is neither a tuple nor a dataclass, so that in a tree it is a leaf.
+    """
 
-    @property
-    def nbytes(self) -> int:
-        return self.dtype.itemsize * math.prod(self.shape)
+    def __init__(
+        self,
+        subject: str,
+        dtype: np.dtype[Any],
+        shape: Shape,
+        opener: Opener,
+        is_fortran: bool = False,
+    ) -> None:
+        """`subject` is what a message calls its file."""
+        self.subject, self.dtype, self.shape, self.opener = subject, dtype, shape, opener
+        self.nbytes = dtype.itemsize * math.prod(shape)
+        self._is_transposed = is_fortran and self.nbytes > 0 and sum(n > 1 for n in shape) > 1
+
+    def pieces(self) -> Iterator[Array]:
+        """Yield its bytes in C order."""
+        return self._transposed() if self._is_transposed else self._as_they_lie()
+
+    def _as_they_lie(self) -> Iterator[Array]:
+        with self.opener() as file:
+            for start in range(0, self.nbytes, PIECE_BYTES):
+                data = read_exactly(file, min(PIECE_BYTES, self.nbytes - start), self.subject)
+                yield np.frombuffer(data, np.uint8)
+
+    def _transposed(self) -> Iterator[Array]:
+        """Each row is spread over all of the data, which may be compressed, or be cut meanwhile."""
+        data: Array
+        if self.nbytes <= PIECE_BYTES:
+            [data] = self._as_they_lie()
+        else:
+            with tempfile.TemporaryFile() as copy:
+                copy.writelines(piece.data for piece in self._as_they_lie())
+                copy.flush()
+                data = np.memmap(copy, mode="r")
+        items = np.dtype((np.void, self.dtype.itemsize))
+        yield from byte_pieces(np.ndarray(self.shape, items, data, order="F"))
 
 
 class Contents(NamedTuple):
-    arrays: Stored | dict[str, Stored]
+    #: Its array leaves are `Stored`, or torch tensors.
+    tree: Any
     metadata: dict[str, str]
+
+
+def library(module: str, extra: str, fact: str) -> Any:
+    """Import what an extra installs. `fact` says why it is wanted."""
+    try:
+        return import_late(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{fact}, which needs the package {module} ({error}). In a clone of plughal, run "
+            f'pip install ".[{extra}]".'
+        ) from None
 
 
 def open_regular(path: Path) -> IO[bytes]:
@@ -53,6 +96,11 @@ def open_regular(path: Path) -> IO[bytes]:
     if not stat.S_ISREG(path.stat().st_mode):
         raise ValueError(f"{path} is not a regular file. Save the data in one, and name that.")
     return path.open("rb")
+
+
+def path_of(file: IO[bytes]) -> str:
+    """For a library that takes only a path: this very file, whatever has become of its name."""
+    return f"/proc/self/fd/{file.fileno()}"
 
 
 def size_of(file: IO[bytes]) -> int:
@@ -72,8 +120,9 @@ def read_exactly(file: IO[bytes], nbytes: int, subject: str) -> bytes:
 
 
 def byte_pieces(array: Array) -> Iterator[Array]:
-    """Cut a C-contiguous array into flat runs of bytes."""
-    return pieces(np.ndarray(array.nbytes, np.uint8, array), PIECE_BYTES)
+    """Yield an array's bytes in C order, in flat runs."""
+    for piece in map(np.ascontiguousarray, pieces(array, PIECE_BYTES)):
+        yield np.ndarray(piece.nbytes, np.uint8, piece)
 
 
 def checked_shape(shape: Any, dtype: np.dtype[Any], subject: str) -> Shape:
@@ -88,6 +137,16 @@ def check_size(subject: str, expected: int, found: int) -> None:
         raise truncated(subject, reason)
     if expected < found:
         raise _faulty(subject, "too long", reason)
+
+
+def check_header_size(subject: str, length: int, size: int, limit: int, remedy: str) -> None:
+    """Tell a header that is past a limit from one that a file of `size` bytes cannot have."""
+    if length > max(limit, size):
+        raise damaged(subject, f"its header claims to take {length:,} bytes")
+    if length > limit:
+        raise ValueError(
+            f"{subject} has a header of {length:,} bytes, and the limit is {limit:,}. {remedy}"
+        )
 
 
 def truncated(subject: str, reason: str) -> CorruptDataError:

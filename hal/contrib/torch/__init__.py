@@ -1,0 +1,1 @@
+"""PyTorch modules whose tensors are those of a bundle."""
