@@ -4,6 +4,8 @@ import gc
 import json
 import os
 import signal
+import subprocess
+import sys
 import types
 from pathlib import Path
 
@@ -269,6 +271,44 @@ def test_torch_gets_the_memory_and_a_write_reaches_no_other_reader(shm):
         pytest.raises(TypeError, match=r"tree\['d'\] cannot be a torch tensor"),
     ):
         hal.attach("dates", device=shm, framework="torch")
+
+
+def test_a_file_is_streamed_to_the_device(device, tmp_path):
+    arrays = {
+        "large": np.arange(700_000, dtype=">f4").reshape(-1, 7),
+        "records": np.arange(3 * 400_000, dtype="u1").view("S3"),  # which pieces cut in two
+        "fortran": np.asfortranarray(np.arange(12).reshape(3, 4)),
+        "scalar": np.array(2.5),
+        "empty": np.empty((0, 3), "i2"),
+    }
+    np.savez(tmp_path / "model.npz", **arrays)
+    with hal.publish_file("model", tmp_path / "model.npz", device=device):
+        found = device.get(hal.attach("model", device=device))
+    assert_same(found, arrays | {"large": arrays["large"].astype("f4")})
+
+
+@on_the_others
+def test_the_commands_handle_a_bundle_on_a_device(backend, tmp_path):
+    def command(*arguments):
+        program = [sys.executable, "-m", "hal", *arguments]
+        return subprocess.check_output(program, cwd=tmp_path, text=True, timeout=100)
+
+    np.savez(tmp_path / "in.npz", w=TREE["w"], b=TREE["b"])
+    try:
+        assert f"on {backend}:0" in command("publish", "in.npz", "--name", "m", "--device", backend)
+        assert f"bundle on {backend}:0  391.3 KiB" in command("ls")
+        shown = json.loads(command("show", "m", "--json"))
+        assert (shown["device"], shown["pid"]) == (f"{backend}:0", holder())
+        assert [(leaf["name"], leaf["shape"], leaf["tied_to"]) for leaf in shown["leaves"]] == [
+            ("w", [50_000], None),
+            ("b", [3], None),
+        ]
+        command("save", "m", "out.npz")
+        with np.load(tmp_path / "out.npz") as saved:
+            assert_same(saved["w"], TREE["w"])
+    finally:
+        command("rm", "m")
+    wait_until(lambda: not is_running(shown["pid"]))
 
 
 GOLDEN = TESTS / "golden" / "version-4.bundle"

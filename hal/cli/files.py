@@ -4,8 +4,9 @@ import reprlib
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -16,6 +17,9 @@ from hal.contrib.files.publishing import publish_path
 from hal.contrib.files.saving import save_bundle
 from hal.errors import AlreadyExistsError
 
+if TYPE_CHECKING:
+    from hal.device.device import Device
+
 _PATH = click.Path(readable=False, path_type=Path)
 
 
@@ -24,8 +28,11 @@ _PATH = click.Path(readable=False, path_type=Path)
 @click.option("--name", required=True, metavar="NAME", help="The bundle's name.")
 @click.option("--replace", is_flag=True, help="Take the name from a bundle that has it.")
 @click.option("--metadata", is_flag=True, help="Keep the file's metadata, as __metadata__.")
+@click.option("--device", metavar="BACKEND[:N]", help="Put the arrays in this device's memory.")
 @json_option
-def publish(source: str, name: str, replace: bool, metadata: bool, as_json: bool) -> None:
+def publish(
+    source: str, name: str, replace: bool, metadata: bool, device: str | None, as_json: bool
+) -> None:
     """Copy a file's arrays into a bundle, kept until `hal rm`.
 
     SOURCE is a safetensors, PyTorch, GGUF, .npz or .npy file, a sharded model's *.index.json, a
@@ -34,9 +41,15 @@ def publish(source: str, name: str, replace: bool, metadata: bool, as_json: bool
     check_name("bundle", name)
     path = locate(source)  # first, since a download draws its own progress bar
     try:
-        with progress_bar(f"Publishing {name}") as progress:
+        with _opened(device) as opened, progress_bar(f"Publishing {name}") as progress:
             bundle, arrays, notes = publish_path(
-                name, path, replace=replace, persist=True, metadata=metadata, progress=progress
+                name,
+                path,
+                replace=replace,
+                persist=True,
+                metadata=metadata,
+                device=opened,
+                progress=progress,
             )
     except AlreadyExistsError as error:
         raise AlreadyExistsError(
@@ -46,7 +59,8 @@ def publish(source: str, name: str, replace: bool, metadata: bool, as_json: bool
     if as_json:
         print_json({"name": name, "arrays": arrays, "nbytes": bundle.nbytes, "metadata": notes})
     else:
-        say(f"Published {name!r}: {counted(arrays, 'array')}, {format_size(bundle.nbytes)}.")
+        where = "" if opened is None else f" on {opened.info.id}"
+        say(f"Published {name!r}{where}: {counted(arrays, 'array')}, {format_size(bundle.nbytes)}.")
     if notes and not metadata:
         note(f"Left out the metadata {reprlib.repr(notes)}. --metadata keeps it.")
 
@@ -73,6 +87,14 @@ def save(name: str, file: Path, replace: bool, arrays_only: bool, as_json: bool)
     if done.left_out:
         more = f" and {len(done.left_out) - 1:,} more" if done.left_out[1:] else ""
         note(f"Left out what is not an array: {done.left_out[0]}{more}.")
+
+
+def _opened(device: str | None) -> "AbstractContextManager[Device | None]":
+    if device is None:
+        return nullcontext()
+    from hal.opening import open as open_device
+
+    return open_device(device)
 
 
 @contextmanager

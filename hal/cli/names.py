@@ -16,6 +16,7 @@ from hal.errors import NotFoundError
 from hal.ipc.wire.signposts import list_names
 from hal.plugin import BundleInfo
 from hal.shared import bundles
+from hal.shared.reading import sketch
 from hal.tree.records import NeedsCodeError
 
 _ANSWERS = {True: "yes", False: "no", None: "unknown"}
@@ -48,7 +49,7 @@ def show(name: str, as_json: bool) -> None:
     info = _find(name, _listed())  # before attaching, which would count as a use
     info = _with_use(info, readings := health.read_all([info]))
     try:
-        leaves = leaves_of(bundles.attach(name)) if info.kind == "bundle" else []
+        leaves = leaves_of(sketch(name)) if info.kind == "bundle" else []
     except NeedsCodeError:
         leaves = []
         note("Its leaves are not shown, since it holds objects that only a program can load.")
@@ -103,7 +104,8 @@ def gc(as_json: bool) -> None:
 
 
 def _listed() -> list[BundleInfo]:
-    return sorted(list_names(), key=lambda info: (info.kind, info.name))
+    infos = [bundles.with_device(info) if info.kind == "bundle" else info for info in list_names()]
+    return sorted(infos, key=lambda info: (info.kind, info.name))
 
 
 def _find(name: str, infos: list[BundleInfo]) -> BundleInfo:
@@ -144,7 +146,8 @@ def _print_infos(infos: list[BundleInfo]) -> None:
         else:
             end = "removed" if info.persists else "unused"
         size, age = format_size(info.nbytes), format_age(_age(info))
-        return info.name, info.kind, size, age, _ANSWERS[info.in_use], end
+        kind = info.kind if info.device is None else f"{info.kind} on {info.device}"
+        return info.name, kind, size, age, _ANSWERS[info.in_use], end
 
     print_table(("name", "kind", "size", "age", "in use", "kept until"), map(row, infos))
 

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from hal._checks import did_you_mean
 from hal._importing import import_late
 from hal._native.terms import ARRAY, RefusedError, plain_key
@@ -60,6 +62,14 @@ def read_newest(name: str, data: Bytes, options: Options) -> tuple[Bytes, Any]:
                 raise
 
 
+def sketch(name: str) -> Any:
+    """A bundle's tree. Arrays on a device are not read: stand-ins have their shapes and dtypes."""
+    options = Options([], "numpy", False, None)
+    if (data := options.map(name)) is None:
+        raise not_found(name, 0)
+    return _read(name, data, options, is_sketch=True)
+
+
 def not_found(name: str, timeout: float) -> NotFoundError:
     waited = f" after {timeout:g} s" if timeout else ""
     infos = host_hooks().hal_list(_MOST_HINTS)
@@ -70,7 +80,7 @@ def not_found(name: str, timeout: float) -> NotFoundError:
     return NotFoundError(f"There is no bundle {name!r}{waited}. {hint}")
 
 
-def _read(name: str, data: Bytes, options: Options) -> Any:
+def _read(name: str, data: Bytes, options: Options, is_sketch: bool = False) -> Any:
     subject, path = f"Bundle {name!r}", options.path
     if options.framework == "numpy" or options.device is not None:
         data = bundle_bytes(data)
@@ -82,7 +92,10 @@ def _read(name: str, data: Bytes, options: Options) -> Any:
     if path:
         outline, picks, values = outline.part(path, arrays, values, f"In {name!r}, tree")
         arrays = arrays and [arrays[index] for index in picks]
-    if arrays is None:
+    if arrays is None and is_sketch:
+        specs = description.layout.specs()
+        arrays = [np.broadcast_to(np.empty((), dtype), shape) for dtype, shape in specs]
+    elif arrays is None:
         arrays = _resident().resident_tensors(subject, data, description, picks, options.device)
         if options.device is None:
             arrays = _resident().on_host(arrays, options.framework == "torch")

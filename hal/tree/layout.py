@@ -51,6 +51,9 @@ class Layout:
             spread += [value] * run[1]
         return spread
 
+    def specs(self) -> list[Spec]:
+        return self.spread([run[0] for run in self.runs])
+
     def paddings(self) -> list[int] | None:
         """The bytes of padding after each array, or None if there are none."""
         column = [step - size for _, _, _, size, step in self.runs]

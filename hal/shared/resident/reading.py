@@ -27,9 +27,8 @@ def resident_tensors(
     subject: str, data: Bytes, description: Description, picks: Sequence[int], device: Device | None
 ) -> list[Tensor]:
     """Some of a bundle's arrays where they lie: on `device`, if that is the bundle's."""
-    placement, layout = Placement.of(data, subject), description.layout
+    placement, specs = Placement.of(data, subject), description.layout.specs()
     assert placement is not None
-    specs = layout.spread([run[0] for run in layout.runs])
     try:
         places = placement.places(specs)
     except ValueError as error:
