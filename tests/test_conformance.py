@@ -105,6 +105,39 @@ def test_the_command_explains_a_backend_that_is_not_there(tmp_path):
     assert "'nothing'" in result.stderr
 
 
+SCRAMBLING = """
+import numpy as np
+from hal.plugin import Binding, Program, hookimpl
+from plughal_shm import ShmBackend
+
+class Plugin(ShmBackend):
+    '''Bytes that have been handed over are garbage until they are taken over.'''
+
+    def _add(self, amount, stream, memory, offset, nbytes):
+        add = lambda data: np.add(data, np.uint8(amount), out=data)
+        kernel = self.hal_kernel(Program(form="python", code=add))
+        data = Binding(memory, offset, nbytes, np.dtype("u1"), (nbytes,), None, True)
+        self.hal_launch(stream, kernel, (1, 1, 1), [data], ())
+
+    @hookimpl
+    def hal_hand_over(self, stream, memory, offset, nbytes):
+        self._add(1, stream, memory, offset, nbytes)
+
+    @hookimpl
+    def hal_take_over(self, stream, memory, offset, nbytes):
+        self._add(255, stream, memory, offset, nbytes)
+"""
+
+
+def test_memory_is_handed_over_and_taken_over_whenever_it_changes_process(
+    install_backend, tmp_path
+):
+    install_backend("scrambling", source=SCRAMBLING)
+    result = conform("scrambling", "-q", "-k", "lending or device_bundles", cwd=tmp_path)
+    assert result.returncode == 0, result.stdout
+    assert "skipped" not in result.stdout
+
+
 OWN_FORM = """
     kernel_forms = ("toy",)
     hal_kernel, hal_launch = PlainBackend.hal_kernel, PlainBackend.hal_launch

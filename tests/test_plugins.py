@@ -175,6 +175,7 @@ def test_a_wrapper_sees_every_hook(install_backend):
             host_hooks().hal_connect("plughal-test-nobody")
     # Neither backend has these.
     absent = "layout", "outside", "export_event", "import_event", "native_stream", "borrow_stream"
+    absent += "hand_over", "take_over"
     assert seen == HOOKS - {f"hal_{name}" for name in absent}
 
 

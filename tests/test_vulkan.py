@@ -10,6 +10,7 @@ from hal.plugin import Source
 from hal.testing.comparing import assert_same
 from hal.testing.watching import hook_calls
 from support.processes import open_descriptors, run_python
+from support.service import Service
 from support.variants import prepare, validation_messages
 
 pytestmark = pytest.mark.vulkan
@@ -66,6 +67,27 @@ def test_every_batch_ends_in_a_barrier_for_the_host_which_no_layer_checks(device
     (_, _, _, stage, _, _, barrier, *_), (last, _) = spy.calls[-2:]
     assert (stage, last) == (vk.VK_PIPELINE_STAGE_HOST_BIT, "vkEndCommandBuffer")
     assert barrier.dstAccessMask & vk.VK_ACCESS_HOST_READ_BIT
+
+
+def test_shared_memory_is_released_to_other_instances_and_acquired_from_them(device, monkeypatch):
+    spy, family, external = (
+        Spy(monkeypatch, "batch"),
+        device.stream().native.queue_family,
+        2**32 - 2,
+    )
+
+    def transfers():
+        calls, spy.calls = spy.calls, []
+        found = [call[8] for call in calls if call[0] == "vkCmdPipelineBarrier" and call[7]]
+        return [(each.srcQueueFamilyIndex, each.dstQueueFamilyIndex, each.size) for each in found]
+
+    release, acquire = (family, external, 1024), (external, family, 1024)
+    with hal.spawn(Service) as worker, hal.publish("model", np.ones(128), device=device):
+        assert transfers() == [release]
+        assert hal.attach("model", device=device).numpy().sum() == 128
+        assert transfers() == [acquire]
+        assert worker.call("echo", device.put(np.ones(128))).numpy().sum() == 128
+        assert transfers() == [release, acquire, acquire]  # the loan, and then the result
 
 
 def test_small_commands_are_submitted_in_batches_and_large_ones_at_once(device, monkeypatch):

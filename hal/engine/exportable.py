@@ -3,9 +3,10 @@
 import contextlib
 import math
 import os
+from collections.abc import Iterable
 
 from hal._checks import descriptor_allowance
-from hal.engine.blocks import Block, Span
+from hal.engine.blocks import Block, Span, joined
 from hal.engine.hazards import Marks
 from hal.engine.memory import Engine
 from hal.engine.queue import copy_arguments, issue
@@ -149,6 +150,28 @@ def copy_now(engine: Engine, source: Span, target: Span) -> None:
     """Under the lock, queue a copy past the backlog. The caller has the turn, or new memory."""
     arguments = copy_arguments(source, target)
     issue(engine.exchange_timeline(), [source], [target], "hal_copy", arguments)
+
+
+def hand_over(engine: Engine, spans: Iterable[Span]) -> list[Span]:
+    """Queue their release to another process, past the backlog. Return what to wait for."""
+    return _change_hands(engine, "hal_hand_over", spans)
+
+
+def take_over(engine: Engine, spans: Iterable[Span]) -> None:
+    """Have later commands see what another process handed over."""
+    _change_hands(engine, "hal_take_over", spans)
+
+
+def _change_hands(engine: Engine, hook: str, spans: Iterable[Span]) -> list[Span]:
+    if hook not in engine.hooks.present:
+        return []
+    ranges = joined(spans)
+    with engine.lock:
+        engine.check_open()
+        for span in ranges:
+            arguments = span.block.memory, span.offset, span.nbytes
+            issue(engine.exchange_timeline(), [span], [span], hook, arguments)
+    return ranges
 
 
 def wait_for_users(

@@ -50,7 +50,7 @@ _EAGER_BYTES = 1 << 20
 #: The hooks that the proxy has only if the real backend does.
 _IF_PRESENT = (
     *("kernel", "launch", "dispatch", "copy_items", "capture", "replay", "stamp", "elapsed"),
-    *("layout", "export", "import"),
+    *("layout", "export", "import", "hand_over", "take_over"),
 )
 
 
@@ -144,6 +144,14 @@ class Proxy(Backend):
         memory = _Memory(nbytes)
         memory.number, memory.address = number, address
         return memory
+
+    @hookimpl
+    def hal_hand_over(self, stream: int, memory: _Memory, offset: int, nbytes: int) -> None:
+        self._courier.queue("_hand_over", stream, memory.number, offset, nbytes)
+
+    @hookimpl
+    def hal_take_over(self, stream: int, memory: _Memory, offset: int, nbytes: int) -> None:
+        self._courier.queue("_take_over", stream, memory.number, offset, nbytes)
 
     @hookimpl
     def hal_copy(

@@ -172,6 +172,12 @@ class Service:
     def _fill(self, stream: int, target: int, offset: int, nbytes: int, word: int) -> None:
         self._hooks.hal_fill(self._handles[stream], self._handles[target], offset, nbytes, word)
 
+    def _hand_over(self, stream: int, memory: int, offset: int, nbytes: int) -> None:
+        self._hooks.hal_hand_over(self._handles[stream], self._handles[memory], offset, nbytes)
+
+    def _take_over(self, stream: int, memory: int, offset: int, nbytes: int) -> None:
+        self._hooks.hal_take_over(self._handles[stream], self._handles[memory], offset, nbytes)
+
     def _barrier(self, stream: int) -> None:
         self._hooks.hal_barrier(self._handles[stream])
 

@@ -15,11 +15,13 @@ from hal.engine.blocks import Block, Span
 from hal.engine.exportable import (
     Life,
     copy_now,
+    hand_over,
     keep_arena,
     life_of,
     move_away,
     move_if_worthwhile,
     take_arena,
+    take_over,
     wait_for_users,
 )
 from hal.engine.memory import Engine
@@ -44,6 +46,9 @@ class Loan:
         #: Each copied span, and its copy.
         self._copies: list[tuple[Span, Span]] = []
         self._arenas: list[Block] = []
+        #: The bytes that the other process is given, and those of them that have been handed over.
+        self._given: list[Span] = []
+        self._handed: list[Span] = []
         self._event: Any = None
         #: The tensors that may have been lent where they lie.
         self._in_place: list[Storage] = []
@@ -76,7 +81,7 @@ class Loan:
                 order(timeline := engine.exchange_timeline(), [], spans)
                 if timeline.queued > timeline.finished:
                     self._event, self.event_token = engine.hooks.hal_export_event(timeline.handle)
-        elif self._copies:
+        else:
             self._copy_out_and_wait(deadline)
         return places
 
@@ -88,17 +93,21 @@ class Loan:
             wait_for_users(self._engine, spans, False, may_skip=False)
             self._copy_out_and_wait(math.inf)
         finally:
-            self._copies = []
+            self._copies, self._given, self._handed = [], [], []
             self._end_turn()
         return places
 
     def end(self, is_returned: bool, is_exposed: bool) -> None:
         """`is_exposed` means that the other process lives, and may yet write to what it has."""
         try:
-            if is_returned and self._arenas:
-                with contextlib.suppress(HalError):  # the device's next command will report it
+            with contextlib.suppress(HalError):  # the device's next command will report it
+                if handed := self._handed:
+                    self._handed = []
+                    take_over(self._engine, handed)
+                if is_returned and self._arenas:
                     self._copy_back()
         finally:
+            self._given, self._handed = [], []
             self._copies, self._arenas, self._event = [], [], None
             self._end_turn()
         storages, self._in_place = self._in_place, []
@@ -120,6 +129,7 @@ class Loan:
             if span is not None and may_stay and (life := life_of(span.block)):
                 places.append((life, span.start))
                 spans.append(span)
+                self._given.append(span)
                 continue
             if span is not None:
                 block, start, stop = span.block, span.start, span.stop
@@ -128,18 +138,21 @@ class Loan:
                 copied.append((len(places), span))
             places.append(None)
         if copied:
-            shifts: dict[Block, tuple[Life, int]] = {}
+            shifts: dict[Block, tuple[Block, int]] = {}
             for kind, ranges in hulls.items():
                 shifts |= self._plan_copies(kind, ranges)
             for index, span in copied:
-                life, shift = shifts[span.block]
+                arena, shift = shifts[span.block]
+                life = life_of(arena)
+                assert life is not None
                 places[index] = life, span.start + shift
+                self._given.append(Span(arena, span.start + shift, span.stop + shift))
             spans += [original for original, _ in self._copies]
         return places, spans
 
     def _plan_copies(
         self, kind: Kind, ranges: dict[Block, list[int]]
-    ) -> dict[Block, tuple[Life, int]]:
+    ) -> dict[Block, tuple[Block, int]]:
         end, shifts = 0, {}
         for block, (start, stop) in ranges.items():
             shifts[block] = end - (start - start % GRAIN)  # which keeps its alignment
@@ -148,9 +161,7 @@ class Loan:
         for block, (start, stop) in ranges.items():
             copy = Span(arena, start + shifts[block], stop + shifts[block])
             self._copies.append((Span(block, start, stop), copy))
-        life = life_of(arena)
-        assert life is not None
-        return {block: (life, shift) for block, shift in shifts.items()}
+        return {block: (arena, shift) for block, shift in shifts.items()}
 
     def _take_turn(self, entry: Entry, deadline: float) -> None:
         engine = self._engine
@@ -171,12 +182,13 @@ class Loan:
         self._engine.check_open()
         for original, copy in self._copies:
             copy_now(self._engine, original, copy)
+        self._handed, self._given = hand_over(self._engine, self._given), []
 
     def _copy_out_and_wait(self, deadline: float) -> None:
         with self._engine.lock:
             self._copy_out()
-        copies = [copy for _, copy in self._copies]
-        wait_for_users(self._engine, copies, False, may_skip=False, deadline=deadline)
+        if awaited := [copy for _, copy in self._copies] + self._handed:
+            wait_for_users(self._engine, awaited, False, may_skip=False, deadline=deadline)
 
     def _copy_back(self) -> None:
         engine = self._engine

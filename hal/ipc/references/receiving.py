@@ -1,5 +1,6 @@
 """Tensors from another process: borrowed until the reply, or copied out of an arena."""
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable
@@ -14,13 +15,13 @@ from hal.device.tensor import Tensor
 from hal.engine.arranged import is_plain, view_for
 from hal.engine.backlog import Entry
 from hal.engine.blocks import Block, Span
-from hal.engine.exportable import copy_now, wait_for_users
+from hal.engine.exportable import copy_now, hand_over, take_over, wait_for_users
 from hal.engine.memory import Engine
 from hal.engine.queue import Queue, issue
 from hal.engine.spec import Bounded, TensorSpec
 from hal.engine.storage import Storage, View
 from hal.engine.strided import StridedView
-from hal.errors import CorruptDataError
+from hal.errors import CorruptDataError, HalError
 from hal.ipc.references.leaves import READ_ONLY
 from hal.plugin import Export, reach_of
 from hal.tree.arrays import Shape
@@ -111,11 +112,21 @@ def follow_event(device: Device, token: bytes, tensors: list[Tensor]) -> None:
 
 def borrow(tensors: list[Tensor]) -> Callable[[], None]:
     """Return what gives them back, which must be called even if they have been freed."""
+    return functools.partial(_give_back, tensors, _by_engine(tensors))
+
+
+def take(tensors: list[Tensor]) -> None:
+    """Before their first use, and after their lender's event."""
+    for engine, spans in _by_engine(tensors).items():
+        take_over(engine, spans)
+
+
+def _by_engine(tensors: list[Tensor]) -> dict[Engine, list[Span]]:
     groups: dict[Engine, list[Span]] = {}
     for view in map(inner_of, tensors):
         if span := view.span():
             groups.setdefault(view.storage.engine, []).append(span)
-    return functools.partial(_give_back, tensors, groups)
+    return groups
 
 
 def _give_back(tensors: list[Tensor], groups: dict[Engine, list[Span]]) -> None:
@@ -136,7 +147,15 @@ def _give_back(tensors: list[Tensor], groups: dict[Engine, list[Span]]) -> None:
             # The next loan starts afresh, so a failure must not stay with these bytes.
             for span in spans:
                 _wait_and_forget(engine, span)
+            with contextlib.suppress(HalError):
+                _hand_back(engine, spans)
             raise
+        _hand_back(engine, spans)
+
+
+def _hand_back(engine: Engine, spans: list[Span]) -> None:
+    if handed := hand_over(engine, spans):
+        wait_for_users(engine, handed, False, may_skip=False)
 
 
 def _wait_and_forget(engine: Engine, span: Span) -> None:
@@ -149,6 +168,7 @@ def _wait_and_forget(engine: Engine, span: Span) -> None:
 
 def copies_of(tensors: list[Tensor]) -> list[Tensor]:
     """Copy tensors into their devices' own memory, and wait, so that their sender may go on."""
+    take(tensors)
     copies = []
     for tensor in tensors:
         view = inner_of(tensor)

@@ -137,6 +137,7 @@ class Resolver:
         for name, token in events:
             if ordered := [tensor for tensor in found if tensor.device.info.id == name]:
                 receiving.follow_event(ordered[0].device, token, ordered)
+        receiving.take(found)
 
     def _object(self, what: int, token: int, type_name: str = "") -> object:
         if what == KEPT and self.make_handle is not None:

@@ -30,6 +30,7 @@ SETS = (
     ("flush", "invalidate"),
     ("stamp", "elapsed"),
     ("export", "import"),
+    ("hand_over", "take_over"),
     ("export_event", "import_event"),
 )
 #: These come from the backend that has the first set, or from none: the core does without them.
@@ -37,7 +38,15 @@ OPTIONAL = (
     *("kernel", "launch", "dispatch", "copy_items", "capture", "replay", "stamp", "elapsed"),
     *("flush", "invalidate", "register", "layout", "borrow", "outside", "check"),
     *("native_memory", "native_stream", "borrow_stream"),
-    *("export", "import", "import_private", "export_event", "import_event"),
+    *(
+        "export",
+        "import",
+        "import_private",
+        "hand_over",
+        "take_over",
+        "export_event",
+        "import_event",
+    ),
 )
 
 
@@ -317,6 +326,21 @@ class DeviceSpecs:
         """Like `hal_import`, for memory that no longer changes, as a bundle's does not.
 
         What another library writes to it, having been given it by DLPack, reaches no other import.
+        """
+
+    @hookspec
+    def hal_hand_over(self, stream: Any, memory: Memory, offset: int, nbytes: int) -> None:
+        """Queue whatever another process needs before it uses these bytes of shared memory.
+
+        Without this and `hal_take_over`, it is enough that the work on them has finished.
+        """
+
+    @hookspec
+    def hal_take_over(self, stream: Any, memory: Memory, offset: int, nbytes: int) -> None:
+        """Queue the counterpart of a `hal_hand_over` that has run, in any process.
+
+        Neither is called for bytes whose values no longer matter. A bundle is handed over once, and
+        each reader takes it over. A borrower may have died without handing its loan back.
         """
 
     @hookspec

@@ -10,7 +10,7 @@ from hal.device.device import Device
 from hal.device.tensor import Tensor
 from hal.engine.blocks import Block
 from hal.engine.checks import device_dtype
-from hal.engine.exportable import wait_for_users
+from hal.engine.exportable import hand_over, wait_for_users
 from hal.engine.memory import Engine
 from hal.engine.queue import queue_for
 from hal.errors import OutOfMemoryError
@@ -146,6 +146,7 @@ def _fill(
         if engine.backlog.lanes:
             queue_for(engine, None).finish()
         wait_for_users(engine, [block.whole() for block in blocks], True, may_skip=False)
+        wait_for_users(engine, hand_over(engine, map(Block.whole, blocks)), True, may_skip=False)
         engine.confirm()
     finally:
         for tensor in tensors:

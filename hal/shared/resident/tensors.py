@@ -7,6 +7,7 @@ from hal._facade import inner_of
 from hal.device.device import Device
 from hal.device.tensor import Tensor
 from hal.engine.blocks import Block
+from hal.engine.exportable import take_over
 from hal.engine.memory import Engine
 from hal.engine.storage import Storage, View
 from hal.errors import CorruptDataError, HalError
@@ -62,6 +63,7 @@ def open_tensors(
         if block.nbytes < placement.sizes[index]:
             raise CorruptDataError(f"{subject} has less memory than it says. Publish it again.")
         block.is_constant = True
+        take_over(engine, [block.whole()])
     return [tensor_at(device, blocks[index], offset, spec) for (index, offset), spec in wanted]
 
 

@@ -31,6 +31,17 @@ def test_a_loan_follows_queued_work_and_the_borrowers_writes_come_back(device, b
                 assert tensor.numpy().tolist() == [99, *[value + 1] * count, 99]
 
 
+def test_a_view_with_strides_is_lent_and_what_is_between_its_items_is_kept(device, borrower):
+    for rows in (4, 1 << 14):
+        array = np.arange(rows * 8, dtype="u4").reshape(rows, 8)
+        tensor = device.put(array)
+        for value in range(3):
+            assert_same(borrower.call("swap", tensor[::-2, 1:5], value), array[::-2, 1:5].copy())
+            array[::-2, 1:5] = value
+            assert_same(tensor.numpy(), array)
+        assert_same(borrower.call("echo", tensor[:, 3]).numpy(), array[:, 3].copy())
+
+
 def test_a_tensor_whose_native_handle_has_been_given_out_stays_where_it_is(device, borrower):
     if "hal_native_memory" not in inner_of(device).hooks.present:
         assert not hasattr(device.empty(1, "u4"), "native")

@@ -162,6 +162,16 @@ class VulkanBackend(Backend):
         return import_export(self._device, export)
 
     @hookimpl
+    def hal_hand_over(self, stream: Stream, memory: Allocation, offset: int, nbytes: int) -> None:
+        stream.batch().release(memory, offset, nbytes)
+        stream.add(0)
+
+    @hookimpl
+    def hal_take_over(self, stream: Stream, memory: Allocation, offset: int, nbytes: int) -> None:
+        stream.batch().acquire(memory, offset, nbytes)
+        stream.add(0)
+
+    @hookimpl
     def hal_copy(
         self, stream: Stream, source: Allocation, target: Allocation, regions: Sequence[Region]
     ) -> None:

@@ -15,7 +15,8 @@ _STAGES = (
     | vk.VK_PIPELINE_STAGE_TRANSFER_BIT
     | vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
 )
-_HOST_STAGE = vk.VK_PIPELINE_STAGE_HOST_BIT
+_HOST_STAGE, _ALL = vk.VK_PIPELINE_STAGE_HOST_BIT, vk.VK_PIPELINE_STAGE_ALL_COMMANDS_BIT
+_EXTERNAL = vk.VK_QUEUE_FAMILY_EXTERNAL
 _WRITES = vk.VK_ACCESS_TRANSFER_WRITE_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT
 _READS = (
     vk.VK_ACCESS_TRANSFER_READ_BIT
@@ -43,7 +44,7 @@ class Batch:
     """It can be recorded again once it has run, and then finds most of its sets already written."""
 
     def __init__(self, device: Device) -> None:
-        self._device = device
+        self._device, self._family = device, device.adapter.families[0][0]
         info = struct(
             "VkCommandBufferAllocateInfo", commandPool=device.command_pool, commandBufferCount=1
         )
@@ -82,6 +83,21 @@ class Batch:
 
     def barrier(self) -> None:
         lib.vkCmdPipelineBarrier(self.handle, _STAGES, _STAGES, 0, 1, _BETWEEN, 0, NULL, 0, NULL)
+
+    def release(self, memory: Allocation, offset: int, nbytes: int) -> None:
+        """Without this and `acquire`, what another instance finds in the memory is undefined."""
+        self._transfer((_WRITES, 0, self._family, _EXTERNAL, memory.buffer, offset, nbytes))
+
+    def acquire(self, memory: Allocation, offset: int, nbytes: int) -> None:
+        self._transfer(
+            (0, _READS | _WRITES, _EXTERNAL, self._family, memory.buffer, offset, nbytes)
+        )
+
+    def _transfer(self, fields: tuple[Any, ...]) -> None:
+        kind = vk.VK_STRUCTURE_TYPE_BUFFER_MEMORY_BARRIER
+        barrier = ffi.new("VkBufferMemoryBarrier *", (kind, NULL, *fields))
+        # The transfer itself is in no stage, so only these are sure to come before and after it.
+        lib.vkCmdPipelineBarrier(self.handle, _ALL, _ALL, 0, 0, NULL, 1, barrier, 0, NULL)
 
     def copy(self, source: Allocation, target: Allocation, regions: Sequence[Region]) -> None:
         if len(regions) == 1:
