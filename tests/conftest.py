@@ -34,15 +34,15 @@ _numbers = itertools.count()
 
 
 def pytest_collection_modifyitems(config, items):
-    """Leave out the soak, and what a variant is known to lack, so that a skip is news."""
+    """Leave out what runs only if asked for, and what a variant lacks, so that a skip is news."""
 
     def is_lacking(item):
         name = getattr(getattr(item, "callspec", None), "params", {}).get("backend")
         return name in VARIANTS and any(map(item.get_closest_marker, VARIANTS[name].lacks))
 
     def is_left_out(item):
-        is_unasked = item.get_closest_marker("soak") and "soak" not in config.option.markexpr
-        return is_unasked or is_lacking(item)
+        unasked = (name for name in ("soak", "sanitized") if name not in config.option.markexpr)
+        return any(map(item.get_closest_marker, unasked)) or is_lacking(item)
 
     config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
     items[:] = itertools.filterfalse(is_left_out, items)

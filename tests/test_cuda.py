@@ -217,12 +217,16 @@ def test_a_process_cannot_import_its_own_export(device):
     hooks.hal_free(memory)
 
 
-def test_one_setting_moves_the_examples_and_the_docs_to_cuda(backend, tmp_path, monkeypatch):
+def test_the_examples_in_cuda_c_match_numpy(backend, tmp_path, monkeypatch):
     monkeypatch.setitem(os.environ, "HAL_BACKEND", backend)
     printed = python(ROOT / "tests/golden/image_filter.py", cwd=tmp_path)
     assert re.search("on cuda:0.*Every pixel matches NumPy's", printed, re.S)
     printed = python(ROOT / "examples/digit_reader.py")
     assert re.search("On cuda:0.*Every result matches NumPy's", printed, re.S)
+
+
+def test_one_setting_moves_the_docs_to_cuda(backend, monkeypatch):
+    monkeypatch.setitem(os.environ, "HAL_BACKEND", backend)
     pages = ("devices", "streams", "kernels", "transfers", "operators", "references")
     python("-c", "".join(code_of(ROOT / f"docs/{page}.md") for page in pages))
 

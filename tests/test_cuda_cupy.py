@@ -80,7 +80,7 @@ def test_the_simulator_has_the_real_constants_and_signatures(cuda):
 def test_the_numbers_that_cupy_does_not_name_are_nvidias(cuda):
     from plughal_cuda import api, backend, compiler, errors
 
-    header = Path(compiler._header_folders()[0], "driver_types.h").read_text()
+    header = Path(compiler.header_folders()[0], "driver_types.h").read_text()
     flags = {name: int(value, 16) for name, value in re.findall(r"define (\w+) .*?(0x\w+)", header)}
     assert tuple(
         flags[f"cudaHostRegister{name}"] for name in ("Portable", "Mapped", "ReadOnly")
@@ -116,6 +116,7 @@ def every_kernel():
         texts += [node.value for node in constants if "__global__" in str(node.value)]
         texts += re.findall(r"```cuda\n(.*?)```", page.read_text(), re.S)
     texts += [cuda_kernels.SCALARS, cuda_kernels.SWAP, cuda_kernels.STRAY]
+    texts += [cuda_kernels.REDUCE, cuda_kernels.MISBEHAVE]
     reverse = cuda_kernels.REVERSE.replace('#include "items.h"', "using ITEM = float;")
     texts.append(f"#define HAL_BLOCK 4\n#define OFFSET 1\n{reverse}")
     found = [(text, name) for text in texts for name in KERNEL.findall(text)]
@@ -125,7 +126,8 @@ def every_kernel():
 KERNEL = re.compile(r"__global__ void (?:__launch_bounds__\S+ )?(\w+)\([^)]+\) {")
 
 
-def test_every_kernel_in_the_repository_compiles(cuda):
+def test_every_kernel_in_the_repository_compiles(machine):
+    """On the machine, so that the tests that run them find them in the cache."""
     from plughal_cuda.compiler import compile_kernel
 
     kernels = every_kernel()

@@ -2,8 +2,6 @@
 
 import ctypes
 import mmap
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +9,7 @@ import pytest
 
 from support.cuda_sim import Driver, Machine, Runtime
 from support.cuda_sim.machine import ViolationError
+from support.cuda_sim.memory import host_permissions
 
 pytestmark = pytest.mark.cupy
 
@@ -48,6 +47,7 @@ VIOLATIONS = {
     "cuda.streamWaitEvent(stream, event)": "never recorded",
     "cuda.deviceSynchronize()": "Ctrl-C",
     "cuda.ipcGetMemHandle(gpu + 1)": "not the base",
+    "cuda.ipcGetMemHandle(cuda.malloc(3 << 20))": "neighbours",
     "cuda.ipcOpenMemHandle(bytes(64))": "damaged",
     "cuda.ipcGetEventHandle(event)": "not an interprocess event",
     "cuda.streamBeginCapture(1)": "legacy stream",
@@ -69,7 +69,7 @@ def test_a_broken_rule_is_raised_and_logged(names, program):
 ERRORS = {
     "cuda.malloc(1 << 40)": 2,
     "cuda.eventCreateWithFlags(4)": 1,
-    "cuda.ipcOpenMemHandle(cuda.ipcGetMemHandle(gpu))": 201,
+    "cuda.ipcOpenMemHandle(cuda.ipcGetMemHandle(cuda.malloc(2 << 20)))": 201,
     "cuda.hostRegister(pinned, 10, 3)": 712,
     "cuda.streamBeginCapture(stream, 0); cuda.malloc(1)": 900,
     "machine.poison(0); cuda.free(gpu)": 700,
@@ -104,6 +104,4 @@ def test_work_runs_only_once_it_is_waited_for(names):
 
 
 def test_the_host_cannot_reach_a_gpus_memory(names):
-    program = "import ctypes, resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); "
-    touch = f"ctypes.string_at({names.gpu}, 2)"
-    assert subprocess.run([sys.executable, "-c", program + touch]).returncode < 0
+    assert host_permissions(names.gpu, 100) == ["---s"]

@@ -1,4 +1,4 @@
-"""One Slang source on shm and Vulkan. For CUDA it is compiled by the real NVRTC, and not run."""
+"""One Slang source on shm, Vulkan and CUDA."""
 
 import importlib.util
 import os
@@ -25,7 +25,7 @@ def on(*names):
     return pytest.mark.parametrize("backend", parameters(names), indirect=True)
 
 
-runs, compiles = on("shm", "vulkan"), on("shm", "vulkan", "cuda-sim")
+runs = on("shm", "vulkan", "cuda-sim", "cuda")
 
 SAXPY = """
 [shader("compute")] [numthreads(64, 1, 1)]
@@ -75,7 +75,7 @@ def run(device, kernel, size=1, count=1, **arguments):
     return out.numpy().tolist()
 
 
-@on("shm", "vulkan", "shm-isolated", "vulkan-isolated")
+@on("shm", "vulkan", "cuda-sim", "cuda", "shm-isolated", "vulkan-isolated", "cuda-sim-isolated")
 def test_one_source_runs_everywhere(device):
     kernel, stream = device.kernel(slang=SAXPY), device.stream()
     assert (kernel.form, kernel.workgroup) == ("slang", (64, 1, 1))
@@ -92,7 +92,7 @@ def everything(device):
     return device.kernel(slang=EVERYTHING, constants={3: -4, "WIDTH": 4, "EXTRA": 0.25})
 
 
-@compiles
+@runs
 def test_every_target_takes_the_same_parameters(device):
     kernel = everything(device)
     assert kernel.workgroup == (4, 2, 1)
@@ -143,7 +143,7 @@ BAD_LAUNCHES = {
 }
 
 
-@compiles
+@runs
 def test_launches_get_the_same_checks(device):
     names = {"s": device.stream(), "k": device.kernel(slang=SAXPY), "x": device.zeros(4, "f4")}
     for arguments, (error, message) in BAD_LAUNCHES.items():
@@ -151,7 +151,7 @@ def test_launches_get_the_same_checks(device):
             eval(f"s.launch(k, 4, {arguments})", names)
 
 
-@compiles
+@runs
 def test_what_cannot_be_compiled_or_bound_is_refused_even_with_a_python_form(device):
     for source, message in {
         entry("\noops;"): r"(?s)does not compile.*undefined identifier.*kernel.slang:4",
@@ -260,7 +260,7 @@ def test_a_new_process_loads_no_compiler_for_a_cached_kernel(device):
     """)
 
 
-@compiles
+@runs
 def test_the_image_filters_stages_compile(device):
     example = runpy.run_path(ROOT / "examples/image_filter.py")
     assert {kernel.form for kernel in example["kernels_for"](device).values()} == {"slang"}

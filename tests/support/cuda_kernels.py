@@ -1,8 +1,4 @@
-"""The CUDA tests' kernels, each with its twin for the simulator."""
-
-import numpy as np
-
-from support.cuda_sim.launches import twin
+"""The CUDA tests' kernels."""
 
 SCALARS = """
 __global__ void scalars(bool a, signed char b, float c, short d, unsigned long long e,
@@ -11,12 +7,6 @@ __global__ void scalars(bool a, signed char b, float c, short d, unsigned long l
     double all[] = {1.0 * a, 1.0 * b, c, 1.0 * d, 1.0 * e, 1.0 * f, g, 1.0 * h, 1.0 * i, 1.0 * j};
     for (int n = 0; n < 10; n++) out[n] = all[n];
 }"""
-
-
-@twin("?, i1, f4, i2, u8, f8*, u1, f8, u2, i8, u4")
-def scalars(launch, *arguments):
-    arguments[5][:10] = arguments[:5] + arguments[6:]
-
 
 SWAP = """
 #include <cuda_bf16.h>
@@ -27,13 +17,6 @@ __global__ void __launch_bounds__((128)) swap(hal::span<float4> items) {
     if (i < items.size()) items[i] = {items[i].w, items[i].z, items[i].y, items[i].x};
 }"""
 
-
-@twin("V16[]")
-def swap(launch, items):
-    rows = items[: launch.threads[0]].view("f4").reshape(-1, 4)
-    rows[...] = rows[:, ::-1]
-
-
 MARK = """
 template <class T> __global__ void __launch_bounds__(96) mark(T* out, int w, int h, int d) {
     int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
@@ -42,20 +25,7 @@ template <class T> __global__ void __launch_bounds__(96) mark(T* out, int w, int
 }
 template __global__ void mark(unsigned char*, int, int, int);"""
 
-
-@twin("u1*, i4, i4, i4")
-def mark(launch, out, w, h, d):
-    x, y, z = launch.threads
-    out[: w * h * d].reshape(d, h, w)[:z, :y, :x] = 1
-
-
 STRAY = "__global__ void stray(const size_t* address) { *(int*)*address = 1; }"
-
-
-@twin("const u8*")
-def stray(launch, address):
-    launch.array(int(address[0]), "i4")[0] = 1
-
 
 REVERSE = """
 #include "items.h"
@@ -66,9 +36,33 @@ __global__ void reverse(hal::span<ITEM> items, const float2 line) {
     items[threadIdx.x] = kept[HAL_BLOCK - 1 - threadIdx.x] * line.x + line.y + OFFSET;
 }"""
 
+REDUCE = """
+#define HAL_BLOCK 128
+__global__ void reduce(hal::span<const int> values, int* out) {
+    __shared__ int sums[HAL_BLOCK];
+    unsigned own = threadIdx.x, i = blockIdx.x * HAL_BLOCK + own;
+    sums[own] = i < values.size() ? values[i] : 0;
+    atomicMax(out + 1, sums[own]);
+    if (i < values.size()) atomicAdd(out + 2, 1);
+    for (unsigned half = HAL_BLOCK / 2; half; half /= 2) {
+        __syncthreads();
+        if (own < half) sums[own] += sums[own + half];
+    }
+    if (!own) atomicAdd(out, sums[0]);
+}"""
 
-@twin("f4[], V8")
-def reverse(launch, items, line):
-    launch.machine.require(launch.shared_bytes >= items.nbytes, "it has too little shared memory")
-    slope, start = np.frombuffer(line, "f4")
-    items[:] = items[::-1] * slope + start + 0.5
+MISBEHAVIOURS = "race", "store", "divide", "shuffle", "tensor", "shared", "dynamic"
+MISBEHAVE = """
+__global__ void misbehave(size_t* out, int how, size_t at) {
+    __shared__ volatile size_t fixed[2];
+    extern __shared__ int dynamic[];
+    switch (how) {
+    case 0: if (!threadIdx.x) fixed[0] = at; out[threadIdx.x] = fixed[0]; break;
+    case 1: *(int*)at = 1; break;
+    case 2: out[0] = 7 / at; break;
+    case 3: out[0] = __shfl_sync(3, how, 0); break;
+    case 4: out[at] = 1; break;
+    case 5: fixed[at] = 1; break;
+    case 6: dynamic[at] = 1; break;
+    }
+}"""

@@ -112,7 +112,7 @@ class CudaBackend(Backend):
     @concurrent
     def hal_alloc(self, nbytes: int, kind: Kind, exportable: bool) -> Allocation:
         if kind != "host":
-            return memory.on_gpu(self._gpu, nbytes)
+            return memory.on_gpu(self._gpu, nbytes, exportable)
         return (exchange.shared_host_memory if exportable else memory.pinned)(self._gpu, nbytes)
 
     @hookimpl

@@ -81,7 +81,7 @@ def compile_kernel(source: Source, entry: str, architecture: int) -> Compiled:
         f"--gpu-architecture={'compute' if as_ptx else 'sm'}_{target}",
         "--std=c++17",
         "--no-source-include",  # or the working directory would decide what a header is
-        *(f"--include-path={folder}" for folder in (*source.include, *_header_folders())),
+        *(f"--include-path={folder}" for folder in (*source.include, *header_folders())),
     ]
     macros = "".join(f"#define {name} {value}\n" for name, value in source.macros)
     file = source.name.replace("\\", "\\\\").replace('"', '\\"').replace("\n", " ")
@@ -105,7 +105,7 @@ def compile_kernel(source: Source, entry: str, architecture: int) -> Compiled:
 
 
 @functools.cache
-def _header_folders() -> list[str]:
+def header_folders() -> list[str]:
     """Where cuda_fp16.h, <cuda/std/...> and the like are, as far as they are installed."""
     from cuda import pathfinder  # CuPy finds NVRTC with it
 

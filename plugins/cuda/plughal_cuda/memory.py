@@ -16,6 +16,8 @@ from plughal_cuda.errors import CallError
 if TYPE_CHECKING:
     from plughal_cuda.api import Gpu
 
+#: CUDA may cut other sizes from a larger block, and an IPC handle shares the whole block.
+_EXPORT_BYTES = 2 << 20
 #: A range can be registered only once in a process, so its devices share it: by address and size,
 #: how many hold it. Reentrant, since collecting garbage may close a device.
 _holders: dict[tuple[int, int], int] = {}
@@ -47,8 +49,8 @@ class Allocation(Memory):
         self.view = self.descriptor = None
 
 
-def on_gpu(gpu: "Gpu", nbytes: int) -> Allocation:
-    address = gpu.allocate(nbytes)
+def on_gpu(gpu: "Gpu", nbytes: int, is_exportable: bool) -> Allocation:
+    address = gpu.allocate(nbytes + (-nbytes % _EXPORT_BYTES if is_exportable else 0))
     return Allocation(gpu, nbytes, address, functools.partial(gpu.free, address))
 
 

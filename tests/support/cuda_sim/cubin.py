@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 _INFO = ".nv.info."
 _SIZED, _PARAMETER, _MAX_THREADS = 4, 0x17, 0x05
+_RESERVED_BYTES = 1024
 
 
 class Entry(NamedTuple):
@@ -16,7 +17,6 @@ class Entry(NamedTuple):
 
 def entries(image):
     """By mangled name."""
-    image += b"\0"  # CuPy strips the last byte, and counts on the one that ends every `bytes`
     (table,), (size, count, names) = (
         struct.unpack_from("<Q", image, 40),
         struct.unpack_from("<3H", image, 58),
@@ -26,10 +26,12 @@ def entries(image):
     for name_at, start, length in sections:
         at = sections[names][1] + name_at
         named[image[at : image.index(0, at)].decode()] = start, length
+    # From sm_90 on, a size counts the system's own part too, which no limit or attribute does.
+    reserved = _RESERVED_BYTES if b".nv.reservedSmem" in image else 0
     return {
         name.removeprefix(_INFO): Entry(
             *_entry(image[start : start + length]),
-            named.get(name.replace("info", "shared", 1), (0, 0))[1],
+            max(named.get(name.replace("info", "shared", 1), (0, 0))[1] - reserved, 0),
         )
         for name, (start, length) in named.items()
         if name.startswith(_INFO)

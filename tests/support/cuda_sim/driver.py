@@ -5,8 +5,8 @@ import ctypes
 import math
 from dataclasses import dataclass, field
 
-from support.cuda_sim import cubin, launches
-from support.cuda_sim.machine import CONTEXT, MOST_SHARED_BYTES, StandIn, StatusError, Stream, flat
+from support.cuda_sim import cubin, host, launches, nvrtc
+from support.cuda_sim.machine import CONTEXT, MOST_SHARED_BYTES, StandIn, StatusError, flat
 
 _NOT_FOUND = 500
 _MAX_GRID, _MAX_BLOCK = ((1 << 31) - 1, 65535, 65535), (1024, 1024, 64)
@@ -16,6 +16,7 @@ _MAX_GRID, _MAX_BLOCK = ((1 << 31) - 1, 65535, 65535), (1024, 1024, 64)
 class Module:
     gpu: int
     entries: dict
+    image: bytes = field(repr=False)
     functions: list = field(default_factory=list)
 
 
@@ -25,6 +26,7 @@ class Function:
     module: Module
     symbol: str
     most_dynamic_bytes: int
+    on_host: host.HostKernel
 
 
 class CUDADriverError(StatusError):
@@ -56,7 +58,7 @@ class Driver(StandIn):
         machine = self._machine
         machine.unsafe_call()
         machine.require(image.startswith(b"\x7fELF"), "only a cubin is modelled")
-        return machine.add(Module(machine.thread.gpu, cubin.entries(image)))
+        return machine.add(Module(machine.thread.gpu, cubin.entries(image), image))
 
     @flat
     def moduleUnload(self, module):
@@ -68,11 +70,18 @@ class Driver(StandIn):
 
     @flat
     def moduleGetFunction(self, module, funcname):
-        found = self._machine.get(module, Module)
-        if funcname not in found.entries:
+        machine, found = self._machine, self._machine.get(module, Module)
+        if (entry := found.entries.get(funcname)) is None:
             raise StatusError(_NOT_FOUND)
-        room = (48 << 10) - found.entries[funcname].shared_bytes
-        found.functions.append(self._machine.add(Function(found.gpu, found, funcname, room)))
+        source, expressions = nvrtc.source_in(found.image)
+        try:
+            on_host = host.kernel(source, expressions[funcname])
+        except ValueError as error:
+            machine.require(False, f"the kernel uses what is not modelled:\n{error}")
+        is_alike = on_host.parameter_sizes == entry.parameter_sizes
+        machine.require(is_alike, "the host lays the kernel's parameters out in another way")
+        room = (48 << 10) - entry.shared_bytes
+        found.functions.append(machine.add(Function(found.gpu, found, funcname, room, on_host)))
         return found.functions[-1]
 
     @flat
@@ -106,4 +115,4 @@ class Driver(StandIn):
         pointers = (ctypes.c_size_t * len(entry.parameter_sizes)).from_address(kernel_params)
         values = list(map(ctypes.string_at, pointers, entry.parameter_sizes))
         work = launches.prepare(machine, function, grid, block, shared_mem_bytes, values)
-        machine.submit(machine.get(stream, Stream), work)
+        machine.submit(machine.stream(stream), work)

@@ -16,7 +16,7 @@ NOT_READY, ILLEGAL_ADDRESS, CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED = 600, 700,
 INVALID_HANDLE = 400
 MOST_SHARED_BYTES = 227 << 10
 CONTEXT = 0xC000
-RELAXED = 2
+RELAXED, LEGACY = 2, 1
 
 
 class ViolationError(AssertionError):
@@ -56,6 +56,8 @@ class Stream:
 
 class _Thread(threading.local):
     gpu = None
+    #: The address and size of each tensor in its next launch, if they are known.
+    tensors = None
 
 
 class Machine:
@@ -134,6 +136,9 @@ class Machine:
         if remove:
             del self.handles[handle]
         return thing
+
+    def stream(self, handle):
+        return self.legacy[self.thread.gpu] if handle == LEGACY else self.get(handle, Stream)
 
     def check_unused(self, thing, verb):
         queued = (work for stream in self.busy for work in stream.queue)

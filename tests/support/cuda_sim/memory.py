@@ -3,11 +3,12 @@
 import bisect
 import ctypes
 import mmap
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
+
+from support.cuda_sim.windows import Window
 
 _GARBAGE = 0xA5
 
@@ -18,12 +19,14 @@ class Region:
     kind: str
     gpu: int
     data: np.ndarray = field(repr=False)
-    #: Where kernels find it, and where the host does. They differ for registered memory.
+    #: Where kernels find it, and where the host does. They may differ for registered memory.
     address: int
     host_address: int = 0
     is_writable: bool = True
     #: The file behind it, once it is shared with another process.
     file: object = None
+    #: The mapping at `address`, unless that is the host's own.
+    window: Window | None = None
 
     @property
     def is_on_gpu(self):
@@ -34,8 +37,7 @@ class AddressSpace:
     def __init__(self, machine):
         self._machine = machine
         self._starts, self._regions = [], {}
-        # No process can map these addresses, and no two processes use the same ones.
-        self._next = 0x0400_0000_0000_0000 + (os.getpid() << 36) + 256
+        self._tables = {}
 
     def regions(self):
         return list(dict.fromkeys(self._regions.values()))
@@ -43,12 +45,12 @@ class AddressSpace:
     def used(self, gpu):
         return sum(r.data.nbytes for r in self.regions() if (r.kind, r.gpu) == ("device", gpu))
 
-    def add(self, kind, data, host_address=0, **details):
-        address = host_address
-        if kind != "pinned":  # aligned to 256, as promised, and no better
-            address = self._next + host_address % 256
-            self._next += data.nbytes + -data.nbytes % 512 + 1024
-        region = Region(kind, self._machine.thread.gpu, data, address, host_address, **details)
+    def add(self, kind, data, host_address=0, has_window=True, **details):
+        window = Window(address_of(data), data.nbytes) if has_window else None
+        address = host_address if window is None else window.address
+        gpu = self._machine.thread.gpu
+        region = Region(kind, gpu, data, address, host_address, window=window, **details)
+        self._tables.clear()
         for start in {address, host_address} - {0}:
             bisect.insort(self._starts, start)
             self._regions[start] = region
@@ -66,7 +68,23 @@ class AddressSpace:
         for start in {region.address, region.host_address} - {0}:
             self._starts.remove(start)
             del self._regions[start]
+        self._tables.clear()
+        if region.window is not None:
+            region.window.close()
         return region
+
+    def windows_for(self, gpu):
+        """The start, size and protection of each that this GPU's kernels may reach."""
+        peers = self._machine.peers
+        if (key := (gpu, len(peers))) not in self._tables:
+            words = []
+            for each in self.regions():
+                is_near = not each.is_on_gpu or each.gpu == gpu or (gpu, each.gpu) in peers
+                if is_near and each.window is not None:
+                    protection = mmap.PROT_READ | mmap.PROT_WRITE * each.is_writable
+                    words += each.window.start, each.window.nbytes, protection
+            self._tables[key] = (ctypes.c_size_t * len(words))(*words)
+        return self._tables[key]
 
     def find(self, address):
         """Return the region that holds an address and the offset in it, or None and 0."""
@@ -97,6 +115,20 @@ def garbage(nbytes):
     data = np.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), np.uint8)
     data[...] = _GARBAGE
     return data
+
+
+def garbage_for_gpu(nbytes):
+    """It is aligned to 256, as promised, and ends as near to the end of its pages as it can."""
+    skipped = -(nbytes + -nbytes % 256) % mmap.PAGESIZE
+    data = np.frombuffer(
+        mmap.mmap(-1, skipped + nbytes, mmap.MAP_SHARED | mmap.MAP_POPULATE), np.uint8
+    )
+    data[...] = _GARBAGE
+    return data[skipped:]
+
+
+def address_of(data):
+    return data.__array_interface__["data"][0]
 
 
 def host_bytes(address, nbytes):

@@ -14,6 +14,7 @@ from support.cuda_sim.machine import (
     INVALID_DEVICE,
     INVALID_HANDLE,
     INVALID_VALUE,
+    LEGACY,
     MOST_SHARED_BYTES,
     NOT_READY,
     OUT_OF_MEMORY,
@@ -24,11 +25,17 @@ from support.cuda_sim.machine import (
     Work,
     flat,
 )
-from support.cuda_sim.memory import garbage, host_bytes, host_permissions
+from support.cuda_sim.memory import (
+    address_of,
+    garbage,
+    garbage_for_gpu,
+    host_bytes,
+    host_permissions,
+)
 
 _INSUFFICIENT_DRIVER, _NO_DEVICE, _NOT_SUPPORTED = 35, 100, 801
 _PEER_ALREADY_ENABLED, _ALREADY_REGISTERED = 704, 712
-_READ_ONLY, _LEGACY, _PAGE = 8, 1, 4096
+_READ_ONLY, _PAGE, _BLOCK = 8, 4096, 2 << 20
 
 
 @dataclass(eq=False)
@@ -153,7 +160,7 @@ class Runtime(StandIn):
         machine.unsafe_call()
         if machine.memory.used(machine.thread.gpu) + size > machine.capacity:
             raise StatusError(OUT_OF_MEMORY)
-        return machine.memory.add("device", garbage(size)).address
+        return machine.memory.add("device", garbage_for_gpu(size)).address
 
     @flat
     def free(self, ptr):
@@ -172,7 +179,7 @@ class Runtime(StandIn):
         if size > machine.capacity:
             raise StatusError(OUT_OF_MEMORY)
         data = garbage(size)
-        return machine.memory.add("pinned", data, data.ctypes.data).address
+        return machine.memory.add("pinned", data, address_of(data), has_window=False).address
 
     @flat
     def freeHost(self, ptr):
@@ -191,8 +198,9 @@ class Runtime(StandIn):
             raise StatusError(INVALID_VALUE)
         if machine.memory.overlaps(ptr - ptr % _PAGE, size + ptr % _PAGE):
             raise StatusError(_ALREADY_REGISTERED)
-        is_writable = not flags & _READ_ONLY
-        machine.memory.add("registered", host_bytes(ptr, size), ptr, is_writable=is_writable)
+        # Only a shared mapping can be given a second address.
+        data, has_window = host_bytes(ptr, size), [each[-1] for each in permissions] == ["s"]
+        machine.memory.add("registered", data, ptr, has_window, is_writable=not flags & _READ_ONLY)
 
     @flat
     def hostUnregister(self, ptr):
@@ -232,7 +240,7 @@ class Runtime(StandIn):
         source, read = machine.memory.range(start, nbytes, writing=False)
         machine.require(not np.may_share_memory(written(), read()), "the ranges overlap")
         work = Work(lambda: np.copyto(written(), read()), uses=(target, source))
-        machine.submit(self._stream(stream), work)
+        machine.submit(machine.stream(stream), work)
         return work.uses
 
     @flat
@@ -241,18 +249,12 @@ class Runtime(StandIn):
         region, written = machine.memory.range(ptr, size, writing=True)
         machine.require(not region.is_on_gpu or region.gpu == machine.thread.gpu, "another GPU's")
         work = Work(lambda: written().fill(value & 0xFF), uses=(region,))
-        machine.submit(self._stream(stream), work)
+        machine.submit(machine.stream(stream), work)
 
     # Streams and events
 
-    def _stream(self, handle):
-        machine = self._machine
-        if handle == _LEGACY:
-            return machine.legacy[machine.thread.gpu]
-        return machine.get(handle, Stream)
-
     def _uncaptured(self, handle):
-        stream = self._stream(handle)
+        stream = self._machine.stream(handle)
         self._machine.require(stream.captured is None, "this is not modelled during a capture")
         return stream
 
@@ -329,18 +331,18 @@ class Runtime(StandIn):
 
     @flat
     def streamBeginCapture(self, stream, mode=RELAXED):
-        self._machine.require(stream != _LEGACY, "the legacy stream cannot be captured")
+        self._machine.require(stream != LEGACY, "the legacy stream cannot be captured")
         found = self._uncaptured(stream)
         found.captured, found.is_invalidated = [], False
         found.mode, found.thread = mode, threading.get_ident()
 
     @flat
     def streamIsCapturing(self, stream):
-        return self._stream(stream).captured is not None
+        return self._machine.stream(stream).captured is not None
 
     @flat
     def streamEndCapture(self, stream):
-        machine, found = self._machine, self._stream(stream)
+        machine, found = self._machine, self._machine.stream(stream)
         machine.require(found.captured is not None, "the stream is not being captured")
         is_allowed = found.mode == RELAXED or found.thread == threading.get_ident()
         machine.require(is_allowed, "the capture ends on another thread")
@@ -377,9 +379,13 @@ class Runtime(StandIn):
     @flat
     def ipcGetMemHandle(self, devPtr):
         region = self._machine.memory.base(devPtr, "device")
+        # Other sizes may be cut from a larger block, all of which an importer would get.
+        is_alone = region.data.nbytes % _BLOCK == 0
+        self._machine.require(is_alone, "the handle would share the allocation's neighbours too")
         if region.file is None:
             region.file = SharedFile.holding(region.data)
             region.data = region.file.data
+            region.window.show(address_of(region.data))
         return region.file.handle(b"memory..")
 
     @flat
