@@ -1,14 +1,14 @@
 """Uploads to an NVIDIA GPU, beside plain CuPy and torch. Each is timed until the GPU has it all."""
 
 import functools
+import logging.handlers
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any
 
 import cupy
 import cupyx
 import numpy as np
-import torch
 
 import hal
 from benchmarks.timing import Contender, check_equal, expect_faster, expect_within, race, report
@@ -48,11 +48,46 @@ def _peer(name: str, upload: Callable[[], Any], expected: Any) -> Contender:
     return Contender(name, run, check)
 
 
-def _from_torch(array: Any) -> Any:
-    return torch.from_numpy(array).to("cuda", non_blocking=True)
+def route_of(device: hal.Device, source: Any) -> str:
+    """Upload an array, or a list of them, and say how the bytes went. A refusal comes only once."""
+    arrays, sources = source if isinstance(source, list) else [source], []
+
+    class Watcher:
+        @hal.plugin.hookimpl(wrapper=True)
+        def hal_copy(self, source: hal.plugin.Memory) -> Generator[None, Any, Any]:
+            sources.append(source.view)
+            return (yield)
+
+    logger, refusals = logging.getLogger("hal.cuda"), logging.handlers.BufferingHandler(100)
+    level = logger.level
+    logger.setLevel(logging.INFO)
+    logger.addHandler(refusals)
+    try:
+        with hal.plugin.wrap(Watcher()):
+            device.put(source)
+            device.synchronize()
+    finally:
+        logger.removeHandler(refusals)
+        logger.setLevel(level)
+    if all(any(np.may_share_memory(view, array) for view in sources) for array in arrays):
+        return "pinned where it lies"
+    reasons = "".join(f" ({record.getMessage()})" for record in refusals.buffer)
+    return f"staged through pinned memory{reasons}"
+
+
+def _report(title: str, times: dict[str, list[float]], route: str) -> None:
+    report(title, times)
+    routes = {"plughal": route, "raw pinned copy": "pinned beforehand"}
+    for name in times:
+        print(f"- Route of {name}: {routes.get(name, 'its own, from pageable memory')}.")
 
 
 def cuda_uploads(rounds: int) -> None:
+    import torch
+
+    def from_torch(array: Any) -> Any:
+        return torch.from_numpy(array).to("cuda", non_blocking=True)
+
     random = np.random.default_rng(0)
     large = random.integers(1, 256, _BYTES, np.uint8)
     small = [random.integers(1, 256, 4096, np.uint8) for _ in range(1000)]
@@ -61,10 +96,10 @@ def cuda_uploads(rounds: int) -> None:
         contenders = [
             _ours("plughal", device, large, large),
             _peer("cupy.asarray", functools.partial(cupy.asarray, large), large),
-            _peer("torch", functools.partial(_from_torch, large), large),
+            _peer("torch", functools.partial(from_torch, large), large),
         ]
         times = race(contenders, rounds)
-        report("64 MiB from pageable memory", times)
+        _report("64 MiB from pageable memory", times, route_of(device, large))
         expect_faster(times, 1.5, "cupy.asarray")
 
         pinned, target = cupyx.empty_like_pinned(large), cupy.empty(_BYTES, np.uint8)
@@ -76,16 +111,17 @@ def cuda_uploads(rounds: int) -> None:
             runtime.memcpyAsync(*addresses, _BYTES, runtime.memcpyHostToDevice, 0)
             return target
 
-        ours = _ours("plughal", device, hal.attach(name), large)
+        route = route_of(device, attached := hal.attach(name))
+        ours = _ours("plughal", device, attached, large)
         times = race([ours, _peer("raw pinned copy", raw, large)], rounds)
-        report("64 MiB from a bundle, once it is registered", times)
+        _report("64 MiB from a bundle, after its first upload", times, route)
         expect_within(times, round(1 / 0.9, 2), "raw pinned copy")
 
         contenders = [
             _ours("plughal", device, small, small),
             _peer("cupy.asarray", lambda: list(map(cupy.asarray, small)), small),
-            _peer("torch", lambda: list(map(_from_torch, small)), small),
+            _peer("torch", lambda: list(map(from_torch, small)), small),
         ]
         times = race(contenders, rounds)
-        report("1,000 arrays of 4 KiB", times)
+        _report("1,000 arrays of 4 KiB", times, route_of(device, small))
         expect_faster(times, 5, "cupy.asarray")

@@ -11,11 +11,14 @@ import pytest
 
 import hal
 from hal._facade import inner_of
+from hal.plugin import Export
+from hal.testing.borrower import Borrower
 from hal.testing.comparing import assert_same
+from hal.testing.suite.test_exchange import contents
 from hal.testing.watching import hook_calls
 from support import cuda_kernels
 from support.pages import code_of
-from support.processes import background_python
+from support.processes import background_python, wait_until
 from support.variants import VARIANTS, prepare
 
 ROOT = Path(__file__).parent.parent
@@ -131,6 +134,10 @@ def test_a_kernel_is_compiled_once_and_a_damaged_cache_is_ignored(device, tmp_pa
 def test_running_out_of_memory_leaves_the_device_usable(device):
     with pytest.raises(hal.OutOfMemoryError, match=f"cuda:0 .* {1 << 45:,} bytes"):
         device.empty(1 << 45, "u1")
+    for kind in ("device", "host"):
+        for is_exportable in (False, True):
+            with pytest.raises(hal.OutOfMemoryError):
+                inner_of(device).hooks.hal_alloc(1 << 64, kind, is_exportable)
     assert device.put(np.ones(3)).numpy().sum() == 3
 
 
@@ -207,6 +214,59 @@ def test_a_server_borrows_and_lets_go_before_the_memory_is_freed(device):
         device.close()
         server.terminate()
         assert (server.wait(), events) == (0, [])  # a client's event might never complete
+
+
+def test_a_lender_may_close_its_device_before_its_worker_ends(device, spawn):
+    """The worker must have destroyed its copy of the lender's event by then."""
+    worker = spawn(Borrower)
+    with hook_calls("export_event") as events:
+        for count in (0, 4, 0):
+            busy, tensor = device.zeros(4, "u4"), device.zeros(count, "u4")
+            worker.call("keep", busy)
+            busy.fill(1)
+            worker.call("keep", tensor)
+    engine = inner_of(device)
+    with hook_calls("close") as closes:
+        device.close()
+        wait_until(lambda: worker.call("echo", None) or engine.tidy() or closes)
+    assert events
+
+
+IMPORTER = """
+from hal.plugin import Export
+from hal.testing.suite.test_exchange import contents, run
+with hal.open("cuda") as device:
+    hooks, held = hal._facade.inner_of(device).hooks, []
+    for line in sys.stdin:
+        try:
+            print(eval(line), flush=True)
+        except hal.HalError as error:
+            print(type(error).__name__, flush=True)
+    for memory in held:
+        hooks.hal_free(memory)
+"""
+
+
+def test_an_export_has_several_importers_for_as_long_as_its_exporter_lives(device):
+    def ask(process, expression):
+        print(expression, file=process.stdin, flush=True)
+        return process.stdout.readline().strip()
+
+    hooks = inner_of(device).hooks
+    with background_python(IMPORTER) as exporter, background_python(IMPORTER) as writer:
+        ask(exporter, "held.append(hooks.hal_alloc(4096, 'device', True))")
+        export = Export(bytes.fromhex(ask(exporter, "hooks.hal_export(held[0]).token.hex()")))
+        ask(writer, f"held.append(hooks.hal_import(Export({export.token!r})))")
+        first, second = hooks.hal_import(export), hooks.hal_import(export)
+        assert first.address == second.address  # CUDA counts the opens of one context
+        hooks.hal_free(first)
+        ask(writer, "run(hooks, hooks.hal_fill, held[0], 0, 4096, 0x05050505)")
+        assert set(contents(hooks, second, 4096)) == {5}
+        hooks.hal_free(second)
+        ask(writer, "hooks.hal_free(held.pop())")
+        exporter.kill()
+        exporter.wait()
+        assert ask(writer, f"hooks.hal_import(Export({export.token!r}))") == "CorruptDataError"
 
 
 def test_a_process_cannot_import_its_own_export(device):

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import os
 import re
 import runpy
 import subprocess
@@ -97,8 +98,12 @@ def test_the_numbers_that_cupy_does_not_name_are_nvidias(cuda):
         *("InitializationError", "StubLibrary", "DevicesUnavailable", "NoDevice"),
         *("SystemDriverMismatch", "CompatNotSupportedOnDevice"),
     ]
-    fatal = {int(n) for text, _, n in statuses if re.search(r"must[\s*]+be[\s*]+terminated", text)}
+    fatal = {int(n) for text, _, n in statuses if re.search(r"be[\s*]+terminated", text)}
     assert 700 in fatal <= errors._STICKY
+    assert names[errors._CAPTURE_INVALIDATED] == "StreamCaptureInvalidated"
+    header = Path(compiler.header_folders()[0], "nvrtc.h").read_text()
+    assert f"NVRTC_ERROR_OUT_OF_MEMORY = {errors._NVRTC_OUT_OF_MEMORY}," in header
+    assert f"NVRTC_ERROR_BUILTIN_OPERATION_FAILURE = {errors._NVRTC_LACKS_BUILTINS}," in header
 
 
 def every_kernel():
@@ -141,6 +146,66 @@ def test_every_kernel_in_the_repository_compiles(machine):
     assert sorted(written) == sorted(name.partition("<")[0] for _, name in kernels)
     for source, name in kernels:
         assert compile_kernel(Source(text=source, name=name), name, 90).image.startswith(b"\x7fELF")
+
+
+HEADERS = [
+    *("cooperative_groups.h", "cooperative_groups/reduce.h", "mma.h", "cuda_pipeline.h"),
+    *("cuda_fp16.h", "cuda_bf16.h", "cuda_fp8.h", "cuComplex.h", "math_constants.h"),
+    *("cuda/atomic", "cuda/barrier", "cuda/std/cstdint", "cuda/std/limits", "cuda/std/type_traits"),
+    *("cub/block/block_reduce.cuh", "cub/warp/warp_reduce.cuh"),
+]
+
+
+def compiled(before, *folders):
+    from plughal_cuda.compiler import compile_kernel
+
+    source = Source(text=f"{before}\n{cuda_kernels.STRAY}", name="k", include=folders)
+    return compile_kernel(source, "stray", 90)
+
+
+def test_common_headers_compile_with_the_wheels_alone(cuda):
+    from plughal_cuda.compiler import header_folders
+
+    assert all("site-packages" in Path(folder).parts for folder in header_folders())
+    assert compiled("\n".join(f"#include <{name}>" for name in HEADERS)).image
+
+
+def test_a_header_is_found_beside_its_includer_and_never_in_the_working_directory(
+    cuda, tmp_path, monkeypatch
+):
+    (tmp_path / "library").mkdir()
+    (tmp_path / "library/outer.h").write_text('#include "inner.h"')
+    (tmp_path / "library/inner.h").write_text("using Inner = int;")
+    assert compiled('#include "library/outer.h"\nusing Outer = Inner;', str(tmp_path)).image
+    monkeypatch.chdir(tmp_path / "library")
+    with pytest.raises(ValueError, match=r'cannot open source file "inner\.h"'):
+        compiled('#include "inner.h"')
+
+
+def test_a_kernel_is_compiled_again_once_cudas_headers_are_replaced(cuda, tmp_path, monkeypatch):
+    monkeypatch.setattr("plughal_cuda.compiler.header_folders", lambda: [str(tmp_path)])
+    for version in (1, 2):
+        (tmp_path / "version.h").write_text(f"#define HAL_BLOCK {version}")
+        os.utime(tmp_path, (version, version))  # as an install does, by replacing its files
+        assert compiled("#include <version.h>").block == (version, 1, 1)
+
+
+def test_a_log_that_is_not_utf_8_is_still_shown(cuda, tmp_path):
+    (tmp_path / "old.h").write_bytes(b"#error caf\xe9\n")
+    with pytest.raises(ValueError, match=r"(?s)does not compile.*old\.h\(1\)"):
+        compiled('#include "old.h"', str(tmp_path))
+
+
+@pytest.mark.parametrize("function", ["createProgram", "compileProgram"])
+@pytest.mark.parametrize(
+    ("status", "error"), [(1, hal.OutOfMemoryError), (7, hal.BackendUnavailableError)]
+)
+def test_a_failure_of_the_compilers_own_is_not_blamed_on_the_kernel(
+    cuda, monkeypatch, function, status, error
+):
+    monkeypatch.setattr(cuda.nvrtc, function, lambda *_: cuda.nvrtc.check_status(status))
+    with pytest.raises(error, match="NVRTC"):
+        compiled("// It has never been compiled.")
 
 
 def test_a_gpu_newer_than_the_compiler_gets_ptx(cuda):

@@ -302,6 +302,7 @@ def test_commands_run_on_another_librarys_stream_in_order_with_its_work(gpu, lib
     [
         ("stream", TypeError, "must be a CUDA stream"),
         (-1, TypeError, "must be a CUDA stream"),
+        (1 << 64, TypeError, "must be a CUDA stream"),
         (2, ValueError, "per-thread stream"),
         (types.SimpleNamespace(cuda_stream=0, device_index=1), ValueError, "of GPU 1"),
     ],

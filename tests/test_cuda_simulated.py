@@ -1,6 +1,7 @@
 """The cuda backend in situations that only the simulator can arrange."""
 
 import gc
+import re
 import threading
 
 import numpy as np
@@ -12,7 +13,7 @@ from hal.testing.comparing import assert_same
 from hal.testing.kernels import Kernels
 from hal.testing.watching import hook_calls
 from support.cuda_sim.machine import Work
-from support.processes import wait_until
+from support.processes import TESTS, wait_until
 
 pytestmark = pytest.mark.cupy
 MIB = 1 << 20
@@ -161,7 +162,44 @@ def test_any_call_may_run_out_of_memory_and_leaks_nothing(machine, gpu, function
     assert program(gpu) == [4, 4, 4, 4, 13, 16, 19, 22]
 
 
-@pytest.mark.parametrize("status", [214, 700, 702, 710, 716, 719])
+@pytest.mark.parametrize("fills_after", [0, 1])
+def test_a_capture_that_another_library_ruins_is_ended_and_explained(machine, gpu, fills_after):
+    stream, tensor, streams = gpu.stream(), gpu.zeros(4, "u4"), []
+
+    class Intruder:
+        @hal.plugin.hookimpl(wrapper=True)
+        def hal_fill(self, stream):
+            result = yield
+            streams.append(machine.handles[stream.value])
+            machine.runtime.setDevice(0)
+            with pytest.raises(machine.runtime.CUDARuntimeError, match="900"):
+                machine.runtime.deviceSynchronize()
+            return result
+
+    remedy = pytest.raises(hal.HalError, match=r"whole GPU.*Capture again")
+    with remedy, hal.plugin.wrap(Intruder()), stream.capture():
+        for _ in range(1 + fills_after):
+            tensor.fill(0)
+    assert [each.captured for each in streams] == [None]
+    assert program(gpu)[0] == 4
+
+
+def test_a_driver_library_that_cupy_cannot_load_is_explained(machine, monkeypatch):
+    def unloadable():
+        raise RuntimeError("CuPy failed to load libcuda.so.1")
+
+    monkeypatch.setattr(machine.driver, "ctxGetCurrent", unloadable)
+    with pytest.raises(hal.BackendUnavailableError, match=r"libcuda\.so\.1"):
+        hal.open("cuda")
+
+
+def test_a_kernel_runs_on_the_default_stream(gpu):
+    tensor = gpu.zeros(4, "u4")
+    gpu.stream(native=0).launch(Kernels(gpu)["step"], 4, writes=tensor, scalars=[5])
+    assert set(tensor.numpy()) == {5}
+
+
+@pytest.mark.parametrize("status", [214, 700, 702, 710, 716, 719, 918])
 def test_a_sticky_error_loses_that_gpu_alone(machine, gpu, second, status):
     tensor, stream = gpu.zeros(4, "u1"), gpu.stream()
     tensor.fill(1, stream=stream)
@@ -231,6 +269,18 @@ def test_a_bundle_is_pinned_while_attached_or_else_staged(machine, gpu, can_regi
     gc.collect()
     assert not any(each.kind == "registered" for each in machine.memory.regions())
     assert not hal.bundles()
+
+
+@pytest.mark.parametrize("can_register", [True, False])
+def test_the_benchmark_says_which_route_an_upload_took(machine, gpu, monkeypatch, can_register):
+    monkeypatch.syspath_prepend(TESTS.parent)
+    from benchmarks.cuda import route_of
+
+    machine.can_register_read_only = can_register
+    with hal.publish("weights", array := np.ones(MIB, "u1")):
+        route = route_of(gpu, hal.attach("weights"))
+    assert re.fullmatch("pinned where it lies" if can_register else r"staged .*801\.\)", route)
+    assert route_of(gpu, array) == route_of(gpu, [array[:9]]) == "staged through pinned memory"
 
 
 def test_events_are_reused(machine, gpu):

@@ -10,6 +10,7 @@ import pytest
 from support.cuda_sim import Driver, Machine, Runtime
 from support.cuda_sim.machine import ViolationError
 from support.cuda_sim.memory import host_permissions
+from support.processes import background_python
 
 pytestmark = pytest.mark.cupy
 
@@ -101,6 +102,20 @@ def test_work_runs_only_once_it_is_waited_for(names):
     assert (cuda.eventQuery(names.event), first.value) == (600, 0xA5)
     assert (cuda.eventQuery(names.event), first.value) == (0, 7)
     assert len(names.machine.leaks()) == 4
+
+
+def test_an_exported_event_must_outlive_its_importers(names):
+    cuda = names.cuda
+    event = cuda.eventCreateWithFlags(6)
+    with background_python(f"""
+        from support.cuda_sim import Machine, Runtime
+        (cuda := Runtime(Machine(0))).setDevice(0)
+        print(cuda.ipcOpenEventHandle({cuda.ipcGetEventHandle(event)!r}), flush=True)
+        input()
+    """) as importer:
+        assert importer.stdout.readline()
+        with pytest.raises(ViolationError, match="before its importer"):
+            cuda.eventDestroy(event)
 
 
 def test_the_host_cannot_reach_a_gpus_memory(names):

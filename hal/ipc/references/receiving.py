@@ -99,15 +99,18 @@ def _read_only_alias(engine: Engine, block: Block) -> Block:
 def follow_event(device: Device, token: bytes, tensors: list[Tensor]) -> None:
     """Order every use of the borrowed tensors after their lender's event."""
     engine = inner_of(device)
-    spans = _spans_of(tensors)
+    if not (spans := _spans_of(tensors)):
+        return
     with engine.lock:
         engine.check_open()
         if "hal_import_event" not in engine.hooks.present:
             raise TypeError(
                 f"A worker must open {engine.info.id} without isolated= to borrow on it."
             )
-        event = engine.hooks.hal_import_event(token)
-        issue(engine.exchange_timeline(), [], spans, "hal_wait", (event,))
+        # Dropped under the lock, so that the backend is rid of it by the next record, and so
+        # before the reply. After that, the lender may destroy its own.
+        timeline, import_event = engine.exchange_timeline(), engine.hooks.hal_import_event
+        issue(timeline, [], spans, "hal_wait", (import_event(token),))
 
 
 def borrow(tensors: list[Tensor]) -> Callable[[], None]:

@@ -5,6 +5,7 @@ CuPy's classes are not used: they follow its own current stream, and hide errors
 
 import contextlib
 import os
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -22,6 +23,8 @@ _REGISTER_PORTABLE, _REGISTER_MAPPED, _REGISTER_READ_ONLY = 0x01, 0x02, 0x08
 #: Waiting for a whole GPU is an error while one of its streams is being captured.
 _capturing: dict[int, Any] = {}
 _started_in: int | None = None
+#: NVRTC looks for a header beside the file first, which for a bare name is the working directory.
+_PROGRAM = "/dev/null/kernel.cu"
 
 
 class Properties(NamedTuple):
@@ -103,6 +106,8 @@ class Gpu:
             return driver.ctxGetCurrent()
         except (runtime.CUDARuntimeError, driver.CUDADriverError) as error:
             raise errors.explain(error.status, str(error), "start", self.index) from None
+        except RuntimeError as error:  # CuPy loads the driver's library at the first such call
+            raise BackendUnavailableError(f"{error}. Reinstall the NVIDIA driver.") from None
 
     def _call(self, action: str, function: Callable[..., _T], *arguments: Any) -> _T:
         try:
@@ -121,17 +126,18 @@ class Gpu:
         with contextlib.suppress(DeviceLostError):  # a lost device must still close
             self._call("free a resource", function, handle)
 
-    # Memory
+    # Memory. A size is capped, since CuPy raises OverflowError for one that C cannot hold.
 
     def allocate(self, nbytes: int) -> int:
-        return self._call(f"allocate {nbytes:,} bytes", runtime.malloc, nbytes)
+        return self._call(f"allocate {nbytes:,} bytes", runtime.malloc, min(nbytes, sys.maxsize))
 
     def free(self, address: int) -> None:
         self._release(runtime.free, address)
 
     def allocate_pinned(self, nbytes: int) -> int:
         flags = runtime.hostAllocPortable | runtime.hostAllocMapped
-        return self._call(f"pin {nbytes:,} bytes of the host's", runtime.hostAlloc, nbytes, flags)
+        action = f"pin {nbytes:,} bytes of the host's"
+        return self._call(action, runtime.hostAlloc, min(nbytes, sys.maxsize), flags)
 
     def free_pinned(self, address: int) -> None:
         self._release(runtime.freeHost, address)
@@ -266,13 +272,19 @@ class Gpu:
             except BaseException:
                 # Wherever Ctrl-C came: an open capture would fail every wait for the whole GPU.
                 with contextlib.suppress(errors.CallError):
-                    if self._call("capture", runtime.streamIsCapturing, stream):
+                    if self._is_capturing(stream):
                         self._release(runtime.graphDestroy, self._end_capture(stream))
                 raise
         try:
             return self._call("make a graph", runtime.graphInstantiate, graph)
         finally:
             self._release(runtime.graphDestroy, graph)
+
+    def _is_capturing(self, stream: int) -> bool:
+        try:
+            return self._call("capture", runtime.streamIsCapturing, stream)
+        except RuntimeError:  # CuPy's answer for a capture that is invalidated, and must be ended
+            return True
 
     def _end_capture(self, stream: int) -> int:
         return self._call("capture", runtime.streamEndCapture, stream)
@@ -315,7 +327,10 @@ def compile_program(
     source: str, options: list[str], expressions: list[str], as_ptx: bool
 ) -> tuple[bytes, list[str]]:
     """Return the image, and the mangled name of each expression."""
-    program = nvrtc.createProgram(source, "kernel.cu", (), ())
+    try:
+        program = nvrtc.createProgram(source, _PROGRAM, (), ())
+    except nvrtc.NVRTCError as error:
+        raise errors.explain_compiler(error.status, str(error)) from None
     try:
         for expression in expressions:
             nvrtc.addNameExpression(program, expression)
@@ -323,7 +338,14 @@ def compile_program(
         image = nvrtc.getPTX(program) if as_ptx else nvrtc.getCUBIN(program)
         return image, [nvrtc.getLoweredName(program, expression) for expression in expressions]
     except nvrtc.NVRTCError as error:
-        log = nvrtc.getProgramLog(program).strip() or error
-        raise ValueError(f"The CUDA kernel does not compile:\n{log}") from None
+        raise errors.explain_compiler(error.status, _log_of(program) or str(error)) from None
     finally:
         nvrtc.destroyProgram(program)
+
+
+def _log_of(program: int) -> str:
+    try:
+        log: str = nvrtc.getProgramLog(program)
+    except UnicodeDecodeError as error:  # it quotes a header that is in another encoding
+        log = error.object.decode(errors="replace")
+    return log.replace(_PROGRAM, "the kernel").strip()

@@ -314,7 +314,7 @@ def _stream_number(native: Any, gpu: int) -> int:
         number = (protocol() if callable(protocol) else protocol)[1]
     else:
         number = getattr(native, "cuda_stream", getattr(native, "ptr", native))
-    if type(number) is not int or number < 0:
+    if type(number) is not int or not 0 <= number < 1 << 63:
         raise TypeError(
             f"native must be a CUDA stream, such as torch's, or its address, not {native!r}."
         )

@@ -80,7 +80,6 @@ def compile_kernel(source: Source, entry: str, architecture: int) -> Compiled:
     options = [
         f"--gpu-architecture={'compute' if as_ptx else 'sm'}_{target}",
         "--std=c++17",
-        "--no-source-include",  # or the working directory would decide what a header is
         *(f"--include-path={folder}" for folder in (*source.include, *header_folders())),
     ]
     macros = "".join(f"#define {name} {value}\n" for name, value in source.macros)
@@ -94,7 +93,8 @@ def compile_kernel(source: Source, entry: str, architecture: int) -> Compiled:
         return b"\n".join([*map(str.encode, names), image])
 
     cache = KernelCache("cuda", os.environ.get("HAL_CUDA_CACHE", "").strip() or None)
-    content = cache.get((version, options, text, expressions), make, source)
+    headers = list(map(KernelCache.identity_of, header_folders()))  # which pip may replace
+    content = cache.get((version, headers, options, text, expressions), make, source)
     symbol, description, image = content.split(b"\n", 2)
     # In a mangled name, a long long is Lx, n for a minus, its digits and E.
     numbers = [int(n.replace(b"n", b"-")) for n in re.findall(rb"Lx(n?\d+)E", description)]
@@ -109,8 +109,8 @@ def header_folders() -> list[str]:
     """Where cuda_fp16.h, <cuda/std/...> and the like are, as far as they are installed."""
     from cuda import pathfinder  # CuPy finds NVRTC with it
 
-    return [
-        found
-        for name in ("cudart", "cccl")
-        if (found := pathfinder.find_nvidia_header_directory(name))
-    ]
+    find = pathfinder.find_nvidia_header_directory
+    folders = [find("cudart"), find("cccl")]
+    if folders[0] and not os.path.isdir(os.path.join(folders[0], "crt")):
+        folders.append(find("nvcc"))  # CUDA 12's wheels keep that folder apart
+    return [folder for folder in folders if folder]

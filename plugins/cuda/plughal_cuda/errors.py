@@ -4,9 +4,11 @@ from hal.errors import BackendUnavailableError, DeviceLostError, HalError, OutOf
 
 # The runtime and the driver number these alike.
 _OUT_OF_MEMORY = 2
-NOT_READY = 600
-#: After any of these, every call on the context fails.
-_STICKY = frozenset((214, 220, 226, 700, 702, 709, 710, *range(714, 720), 721, 810, 911))
+NOT_READY, _CAPTURE_INVALIDATED = 600, 901
+_NVRTC_OUT_OF_MEMORY, _NVRTC_LACKS_BUILTINS = 1, 7
+#: After any of these, every call on the context fails. No call of ours causes 918, a failed
+#: recapture, so we meet it only if it has stuck.
+_STICKY = frozenset((214, 220, 226, 700, 702, 709, 710, *range(714, 720), 721, 810, 911, 918))
 
 INSTALL = (
     'In a clone of plughal, run pip install "./plugins/cuda[cuda13]", or [cuda12] for a driver '
@@ -50,7 +52,20 @@ def explain(status: int, text: str, action: str, index: int) -> HalError:
         return OutOfMemoryError(f"cuda:{index} has no memory to {action}. Free some tensors.")
     if status in _REASONS:
         return BackendUnavailableError(f"{_REASONS[status]} ({text})")
+    if status == _CAPTURE_INVALIDATED:
+        return CallError(
+            f"A capture on cuda:{index} was ruined ({text}), most often because another library "
+            "waited for the whole GPU meanwhile. Capture again, while no other thread does that."
+        )
     return CallError(f"Could not {action} on cuda:{index}: {text}.")
+
+
+def explain_compiler(status: int, log: str) -> Exception:
+    if status == _NVRTC_OUT_OF_MEMORY:
+        return OutOfMemoryError(f"The host has no memory for NVRTC to compile a kernel: {log}")
+    if status == _NVRTC_LACKS_BUILTINS:
+        return BackendUnavailableError(f"A part of NVRTC did not load: {log}\n{INSTALL}")
+    return ValueError(f"The CUDA kernel does not compile:\n{log}")
 
 
 def cannot_start(status: int, text: str) -> BackendUnavailableError:

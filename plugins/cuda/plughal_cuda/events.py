@@ -56,7 +56,12 @@ class WholeGpu:
 
 
 class Events:
-    """A device's events. Those of its own are reused: a wait is not affected by a later record."""
+    """A device's events. Those of its own are reused: a wait is not affected by a later record.
+
+    An imported event must not be touched once its exporter has destroyed its own. So an exported
+    one is kept until `close`, and an imported one that has been dropped is destroyed at the next
+    record. Its process makes one before it can tell the exporter that its work is over.
+    """
 
     def __init__(self, gpu: "Gpu") -> None:
         self._gpu = gpu
@@ -75,6 +80,9 @@ class Events:
         return self._record(stream, self._spare_timed, self._gpu.new_timed_event)
 
     def _record(self, stream: int, spare: deque[int], make: Callable[[], int]) -> Event:
+        while self._dropped_imports:
+            self._all.remove(handle := self._dropped_imports.pop())
+            self._gpu.destroy_event(handle)
         if spare:
             handle = spare.popleft()
         else:
@@ -88,9 +96,6 @@ class Events:
         return event, exchange.token_for(exchange.EVENT, 0, self._gpu.export_event(event.handle))
 
     def import_token(self, token: bytes) -> Event:
-        while self._dropped_imports:
-            self._all.remove(handle := self._dropped_imports.pop())
-            self._gpu.destroy_event(handle)
         try:
             handle = self._gpu.import_event(exchange.parse(token, exchange.EVENT)[2])
         except CallError as error:

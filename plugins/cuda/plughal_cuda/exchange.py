@@ -63,7 +63,7 @@ def shared_host_memory(gpu: "Gpu", nbytes: int) -> Allocation:
         os.posix_fallocate(number, 0, nbytes)
         fcntl.fcntl(number, _F_ADD_SEALS, _SEAL_SHRINK)
         memory = _mapped(gpu, descriptor, nbytes)
-    except OSError as error:
+    except (OSError, OverflowError) as error:
         raise OutOfMemoryError(
             f"Could not make {nbytes:,} bytes of shared memory: {error}."
         ) from None

@@ -235,6 +235,9 @@ def flat(method=None, *, needs_context=True):
     @functools.wraps(method)
     def call(self, *arguments):
         machine = self._machine
+        for each in arguments:
+            if type(each) is int and not -(1 << 63) <= each < 1 << 64:
+                raise OverflowError("Python int too large to convert to C long")
         with machine.lock:
             try:
                 machine.enter(method.__name__, needs_context)

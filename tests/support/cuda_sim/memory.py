@@ -25,6 +25,9 @@ class Region:
     is_writable: bool = True
     #: The file behind it, once it is shared with another process.
     file: object = None
+    #: If it is imported: its handle, and how many times its context has opened that.
+    handle: bytes | None = None
+    opens: int = 1
     #: The mapping at `address`, unless that is the host's own.
     window: Window | None = None
 

@@ -280,7 +280,11 @@ class Runtime(StandIn):
 
     @flat
     def eventDestroy(self, event):
-        self._machine.get(event, Event, remove=True)
+        found = self._machine.get(event, Event, remove=True)
+        if found.shared is not None:
+            is_alone = found.shared.file.close()
+            rule = "an exported event is destroyed before its importer has destroyed its own"
+            self._machine.require(is_alone or found.is_imported, rule)
 
     @flat
     def eventRecord(self, event, stream):
@@ -338,7 +342,10 @@ class Runtime(StandIn):
 
     @flat
     def streamIsCapturing(self, stream):
-        return self._machine.stream(stream).captured is not None
+        found = self._machine.stream(stream)
+        if found.captured is not None and found.is_invalidated:
+            raise RuntimeError("the capture is invalidated")  # CuPy's own, with no status
+        return found.captured is not None
 
     @flat
     def streamEndCapture(self, stream):
@@ -390,12 +397,21 @@ class Runtime(StandIn):
 
     @flat
     def ipcOpenMemHandle(self, handle, flags=1):
-        file = SharedFile.opened(self._machine, b"memory..", handle)
-        return self._machine.memory.add("imported", file.data, file=file).address
+        machine = self._machine
+        for region in machine.memory.regions():
+            if (region.handle, region.gpu) == (handle, machine.thread.gpu):
+                region.opens += 1
+                return region.address
+        file = SharedFile.opened(machine, b"memory..", handle)
+        return machine.memory.add("imported", file.data, file=file, handle=handle).address
 
     @flat
     def ipcCloseMemHandle(self, devPtr):
-        self._machine.memory.remove(devPtr, "imported").file.close()
+        region = self._machine.memory.base(devPtr, "imported")
+        if region.opens > 1:
+            region.opens -= 1
+        else:
+            self._machine.memory.remove(devPtr, "imported").file.close()
 
     @flat
     def ipcGetEventHandle(self, event):
