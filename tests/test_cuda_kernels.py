@@ -62,6 +62,12 @@ def test_a_stray_access_has_a_gpus_status(machine, device, where):
 
 
 @simulated
+def test_shared_memory_cannot_be_read_as_global_memory(device):
+    with pytest.raises(hal.DeviceLostError, match="717"):
+        misbehave(device, "ldg", 0)
+
+
+@simulated
 @pytest.mark.parametrize(("how", "rule"), [("divide", "by zero"), ("shuffle", "not modelled")])
 def test_what_the_host_cannot_do_as_a_gpu_would_is_a_violation(machine, device, how, rule):
     with pytest.raises(ViolationError, match=rule):

@@ -167,6 +167,20 @@ def test_what_cannot_be_compiled_or_bound_is_refused_even_with_a_python_form(dev
         device.kernel(slang=entry("", "[vk::constant_id(0)] const int K = 1;"), constants={"k": 1})
 
 
+@on("cuda-sim", "cuda")
+def test_an_entry_points_own_block_holds_a_slice_that_is_misaligned_for_its_vectors(device):
+    kernel = device.kernel(
+        slang="""
+        struct Layer { half bias; StructuredBuffer<float4> x; };
+        [shader("compute")] [numthreads(4, 1, 1)]
+        void go(uint3 id: SV_DispatchThreadID, RWStructuredBuffer<float> y,
+                uniform ParameterBlock<Layer> layer) { y[id.x] = layer.x[0][id.x] + layer.bias; }"""
+    )
+    x, y = device.put(np.arange(5, dtype="f4")), device.zeros(4, "f4")
+    device.stream().launch(kernel, 4, reads=x[1:], writes=y, scalars=[0.5])
+    assert y.numpy().tolist() == [1.5, 2.5, 3.5, 4.5]
+
+
 @on("cuda-sim")
 def test_a_struct_that_cuda_would_pad_is_refused(device):
     for fields in ("float a; float4 b;", "float4 b; float a;", "half3 h;"):

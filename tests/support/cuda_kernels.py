@@ -51,7 +51,7 @@ __global__ void reduce(hal::span<const int> values, int* out) {
     if (!own) atomicAdd(out, sums[0]);
 }"""
 
-MISBEHAVIOURS = "race", "store", "divide", "shuffle", "tensor", "shared", "dynamic"
+MISBEHAVIOURS = "race", "store", "divide", "shuffle", "tensor", "shared", "dynamic", "ldg"
 MISBEHAVE = """
 __global__ void misbehave(size_t* out, int how, size_t at) {
     __shared__ volatile size_t fixed[2];
@@ -64,5 +64,6 @@ __global__ void misbehave(size_t* out, int how, size_t at) {
     case 4: out[at] = 1; break;
     case 5: fixed[at] = 1; break;
     case 6: dynamic[at] = 1; break;
+    case 7: out[0] = __ldg((const size_t*)fixed + at); break;
     }
 }"""

@@ -22,7 +22,15 @@ inline void __syncthreads() { sim::barrier(); }
 inline void __threadfence() {}
 inline void __threadfence_block() {}
 inline void __trap() { sim::fail(719); }
-template <class T> T __ldg(const T* at) { return *at; }
+
+// It reads only global memory. This library's variables count as shared, and its stack as local.
+extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[], _end[];
+template <class T> T __ldg(const T* at) {
+    char* byte = (char*)at;
+    bool is_local = size_t(byte - (char*)__builtin_frame_address(0)) < 64 << 10;
+    if (is_local || (__ehdr_start <= byte && byte < _end)) sim::fail(717);
+    return *at;
+}
 
 // Numbers
 
@@ -83,7 +91,8 @@ template <class T> struct __nv_isurf_trait { using type = void; };
     template <class T> T name##read(cudaSurfaceObject_t, __VA_ARGS__, cudaSurfaceBoundaryMode) { \
         return sim::not_modelled<T>(); \
     } \
-    template <class T> void name##write(T, cudaSurfaceObject_t, __VA_ARGS__, cudaSurfaceBoundaryMode) { \
+    template <class T> \
+    void name##write(T, cudaSurfaceObject_t, __VA_ARGS__, cudaSurfaceBoundaryMode) { \
         sim::not_modelled<int>(); \
     }
 SIM_SURFACE(surf1D, int) SIM_SURFACE(surf2D, int, int) SIM_SURFACE(surf3D, int, int, int)
@@ -116,7 +125,8 @@ template <class T> T value_at(const void* at) {
 template <size_t... Positions> struct positions {};
 
 template <auto Kernel, class... Parameters> struct caller {
-    static constexpr int sizes[] = {(is_address<Parameters> ? -1 : 1) * int(sizeof(Parameters))..., 0};
+    static constexpr int sizes[] = {
+        (is_address<Parameters> ? -1 : 1) * int(sizeof(Parameters))..., 0};
 
     template <size_t... At> static void call_with(void** values, positions<At...>) {
         Kernel(value_at<Parameters>(values[At])...);
