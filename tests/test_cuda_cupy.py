@@ -79,6 +79,7 @@ def test_the_simulator_has_the_real_constants_and_signatures(cuda):
 
 
 def test_the_numbers_that_cupy_does_not_name_are_nvidias(cuda):
+    from cuda import pathfinder
     from plughal_cuda import api, backend, compiler, errors
 
     header = Path(compiler.header_folders()[0], "driver_types.h").read_text()
@@ -101,7 +102,7 @@ def test_the_numbers_that_cupy_does_not_name_are_nvidias(cuda):
     fatal = {int(n) for text, _, n in statuses if re.search(r"be[\s*]+terminated", text)}
     assert 700 in fatal <= errors._STICKY
     assert names[errors._CAPTURE_INVALIDATED] == "StreamCaptureInvalidated"
-    header = Path(compiler.header_folders()[0], "nvrtc.h").read_text()
+    header = Path(pathfinder.find_nvidia_header_directory("nvrtc"), "nvrtc.h").read_text()
     assert f"NVRTC_ERROR_OUT_OF_MEMORY = {errors._NVRTC_OUT_OF_MEMORY}," in header
     assert f"NVRTC_ERROR_BUILTIN_OPERATION_FAILURE = {errors._NVRTC_LACKS_BUILTINS}," in header
 
