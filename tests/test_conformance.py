@@ -106,12 +106,17 @@ def test_the_command_explains_a_backend_that_is_not_there(tmp_path):
 
 
 SCRAMBLING = """
+import dataclasses
 import numpy as np
 from hal.plugin import Binding, Program, hookimpl
 from plughal_shm import ShmBackend
 
 class Plugin(ShmBackend):
     '''Bytes that have been handed over are garbage until they are taken over.'''
+
+    @hookimpl
+    def hal_devices(self):
+        return [dataclasses.replace(info, backend="scrambling") for info in super().hal_devices()]
 
     def _add(self, amount, stream, memory, offset, nbytes):
         add = lambda data: np.add(data, np.uint8(amount), out=data)

@@ -31,9 +31,15 @@ from support.variants import parameters, prepare
 TREE = {"w": np.arange(50_000.0), "b": np.ones(3, "f4"), "step": 3}
 PUBLISH = "{'w': np.arange(50_000.0), 'b': np.ones(3, 'f4'), 'step': 3}"
 MORTAL = """
+import dataclasses
+from hal.plugin import hookimpl
 from plughal_shm import ShmBackend
 class Plugin(ShmBackend):
     exports_outlive = False
+
+    @hookimpl
+    def hal_devices(self):
+        return [dataclasses.replace(info, backend="mortal") for info in super().hal_devices()]
 """
 
 

@@ -36,6 +36,8 @@ ARRAY, FROZEN, TENSOR, KEPT, HANDLE, EXPORT = range(6)
 BUNDLE, SHARED, DEVICE = range(3)
 #: In place of the kind of a bundle's tensor.
 READ_ONLY = "read-only"
+#: In place of a tensor's order, before its strides.
+STRIDES = "strides"
 
 #: Each takes a descriptor.
 _MOST_SHARED_DEFINITIONS = 16
@@ -256,7 +258,7 @@ def _form_of(view: "View") -> tuple[Any, ...]:
     if view.arrangement is None:
         return view.dtype, view.shape, kind, "C"
     if view.is_strided:
-        return view.dtype, view.shape, kind, {"strides": view.strides}
+        return view.dtype, view.shape, kind, (STRIDES, view.strides)
     spec = view.spec()
     shape = tuple(size if isinstance(size, int) else ~size.bound for size in spec.shape)
     return spec.dtype, shape, kind, spec.order

@@ -22,7 +22,7 @@ from hal.engine.spec import Bounded, TensorSpec
 from hal.engine.storage import Storage, View
 from hal.engine.strided import StridedView
 from hal.errors import CorruptDataError, HalError
-from hal.ipc.references.leaves import READ_ONLY
+from hal.ipc.references.leaves import READ_ONLY, STRIDES
 from hal.plugin import Export, reach_of
 from hal.tree.arrays import Shape
 
@@ -58,8 +58,8 @@ class Arrival:
         kind = "device" if self._is_read_only else kind
         sizes = [size if size >= 0 else Bounded(~size) for size in shape]
         self._strides: Shape | None = None
-        if isinstance(order, dict):
-            self._strides, order = tuple(map(operator.index, order["strides"])), "C"
+        if order and order[0] == STRIDES:
+            self._strides, order = tuple(map(operator.index, order[1])), "C"
             if len(self._strides) != len(shape) or min(shape) < 1 or not dtype.itemsize:
                 raise ValueError("a tensor's strides do not suit its shape")
         self._spec = spec = TensorSpec(sizes, dtype, kind, order or "C")
