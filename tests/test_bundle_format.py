@@ -79,7 +79,7 @@ def test_every_damaged_byte_of_metadata_is_refused(attach_bytes):
         (b"\x93NUMPY" + bytes(200), "not a plughal bundle"),
         (b"hi", "not a plughal bundle"),
         (GOLDEN + b"\0", "too long"),
-        (GOLDEN[:8] + b"\4" + GOLDEN[9:], "format version 4.*Upgrade"),
+        (GOLDEN[:8] + b"\5" + GOLDEN[9:], "format version 5.*Upgrade"),
     ],
     ids=["npy", "text", "trailing", "newer"],
 )

@@ -73,7 +73,7 @@ def test_every_array_of_a_large_tree_is_found_without_reading_the_outline(monkey
         writer.write_dict(wide)
         writer.flush()
         hal.publish("model", {"deep": [wide]})
-        monkeypatch.delattr("hal.shared.bundles.parse")
+        monkeypatch.delattr("hal.shared.reading.parse")
         for key, array in wide.items():
             assert_same(hal.attach("model", key=("deep", 0, key)), array)
         assert_same(hal.attach("records", key=(0, 1, "row 13")), wide["row 13"])

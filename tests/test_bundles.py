@@ -223,7 +223,7 @@ def test_replacing_and_unlinking_free_memory_without_a_close(shm_folder):
     before = open_descriptors()
     for _ in range(20):
         hal.publish("model", DATA, replace=True)
-    assert (len(os.listdir(shm_folder)), open_descriptors()) == (2, before + 2)  # one is a spare
+    assert (len(os.listdir(shm_folder)), open_descriptors()) == (2, before + 3)  # one is a spare
     hal.unlink("model")
     assert not is_mapped(shm_folder)
     assert (os.listdir(shm_folder), open_descriptors()) == ([], before)

@@ -11,7 +11,7 @@ from hal.errors import DeviceLostError, NotFoundError
 from hal.plugin import Bytes
 from hal.plugin.discovery import host_hooks
 from hal.shared.arrays import bundle_bytes
-from hal.shared.format import find_array, parse, placement_in
+from hal.shared.format import Memo, find_array, parse, placement_in
 from hal.shared.resident.placement import GoneError
 from hal.tree.arrays import Array, to_torch
 from hal.tree.nodes import array_path
@@ -30,6 +30,7 @@ class Options(NamedTuple):
     framework: str
     allow_pickle: bool
     device: "Device | None"
+    memo: Memo | None = None
 
     @classmethod
     def checked(cls, key: Key, framework: str, allow_pickle: bool, device: object) -> "Options":
@@ -86,7 +87,7 @@ def _read(name: str, data: Bytes, options: Options, is_sketch: bool = False) -> 
         data = bundle_bytes(data)
     if path and (array := find_array(data, subject, path)) is not None:
         return _converted([array], Outline(ARRAY, None), options)[1][0]
-    description, arrays, encoded = parse(data, subject, options.allow_pickle)
+    description, arrays, encoded = parse(data, subject, options.allow_pickle, options.memo)
     outline, values = description.outline, description.values(encoded)
     picks: Any = range(description.layout.count)
     if path:

@@ -38,7 +38,7 @@ class Watch:
     """
 
     def __init__(self, name: str, options: Options, timeout: float) -> None:
-        self._name, self._options, self._timeout = name, options, timeout
+        self._name, self._options, self._timeout = name, options._replace(memo={}), timeout
         self._lock, self._is_closed = threading.RLock(), False
         self._last = _NONE
         #: What the name led to when it was last looked at, even if that was not live.

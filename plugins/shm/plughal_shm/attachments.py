@@ -24,8 +24,10 @@ _until_exit = weakref.finalize(_keeping, int)
 
 
 class Attachment(system.Mapping):
-    def __init__(self, path: str, file: bytes, locked: int, private: bool) -> None:
-        self._path, self.status = os.path.join(os.fsencode(path), file), os.fstat(locked)
+    def __init__(
+        self, path: str, file: bytes, locked: int, status: os.stat_result, private: bool
+    ) -> None:
+        self._path, self.status = b"%s/%s" % (os.fsencode(path), file), status
         protection = system.READ_WRITE if private else mmap.PROT_READ
         flags = mmap.MAP_PRIVATE | system.MAP_NORESERVE if private else mmap.MAP_SHARED
         # The data is mapped apart from the lock, so that at exit the reader can let go, and remove
@@ -35,12 +37,11 @@ class Attachment(system.Mapping):
         super().__init__(data.fileno(), self.status.st_size, protection, flags)
         pin = locks.pin(locked, inheritable=True)
         if _until_exit.alive:
-            weakref.finalize(self, let_go, pin, path, file)
+            weakref.finalize(self, let_go, pin, path, file, status)
         else:
-            let_go(pin, path, file)
+            let_go(pin, path, file, status)
         self._kept = None
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _PART_OF_THE_LIMIT
-        if not private and self.status.st_size >= _KEPT_FROM_BYTES and len(_keeping) < most:
+        if not private and self.status.st_size >= _KEPT_FROM_BYTES and len(_keeping) < _most_kept():
             self._kept = data
             _keeping.add(self)
 
@@ -57,10 +58,14 @@ class Attachment(system.Mapping):
         return found
 
 
-def attach(path: str, file: bytes, locked: int, private: bool) -> Bytes:
-    if not os.fstat(locked).st_size:
+def _most_kept() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0] // _PART_OF_THE_LIMIT
+
+
+def attach(path: str, file: bytes, locked: int, status: os.stat_result, private: bool) -> Bytes:
+    if not status.st_size:
         return np.empty(0, np.uint8)
-    return Attachment(path, file, locked, private).array()
+    return Attachment(path, file, locked, status, private).array()
 
 
 def follow(descriptor: int) -> Bytes:
@@ -73,4 +78,4 @@ def follow(descriptor: int) -> Bytes:
         raise CorruptDataError("The descriptor that arrived is not one of this user's bundles.")
     with Descriptor(os.open(link, os.O_RDONLY)) as own:
         locks.try_lock(own, locks.READER)  # if it is being collected, the memory is still good
-        return attach(os.fsdecode(path), file, own, private=False)
+        return attach(os.fsdecode(path), file, own, status, private=False)

@@ -19,9 +19,13 @@ from hal.plugin import Bytes, Descriptor
 from plughal_shm import locks, system
 from plughal_shm.folder import BUNDLE_SUFFIX, Folder, Loose, bundle_name
 from plughal_shm.headroom import check_headroom, format_size
-from plughal_shm.holds import Hold, held, make_room, no_fork, review_holds
+from plughal_shm.holds import Hold, make_room, no_fork
 
 _IOV_MAX = 1024
+#: Pieces that are smaller than this, on average, are written more quickly by the kernel.
+_MAPPED_PIECE_BYTES = 16 << 10
+#: In place of a draft's file, once that belongs to a hold.
+_SPENT = Loose("")
 
 
 class Draft:
@@ -37,6 +41,8 @@ class Draft:
         self.nbytes = status.st_size
         #: In a spare, where the old version's bytes start. Writing over them in order is free.
         self._stale_from = 0 if self.nbytes else None
+        #: Has every page of it memory, so that writing through a mapping cannot fail?
+        self._is_backed = 0 < self.nbytes <= status.st_blocks * 512
 
     @classmethod
     def new(cls, folder: Folder, file: bytes, replace: bool) -> "Draft":
@@ -51,7 +57,8 @@ class Draft:
         """Check that there is room, collecting dead bundles if there is not."""
         if nbytes == self.nbytes:
             return
-        before, self.nbytes = self.nbytes, nbytes
+        before, self.nbytes, self._loose.pages = self.nbytes, nbytes, None
+        self._is_backed = False
         try:
             try:
                 self._check_room(before)
@@ -96,6 +103,7 @@ class Draft:
     def _clear_stale(self) -> None:
         """What has not been written is zeros, in a spare as in a new file."""
         if self._stale_from is not None and self._stale_from < self.nbytes:
+            self._is_backed = False
             os.ftruncate(self._descriptor.fileno(), self._stale_from)
             os.ftruncate(self._descriptor.fileno(), self.nbytes)
         self._stale_from = None
@@ -114,7 +122,9 @@ class Draft:
     def write(self, offset: int, pieces: Sequence[Any]) -> None:
         if offset != self._stale_from:
             self._clear_stale()
-        # Not through a mapping: that is half as fast, and a full folder would be SIGBUS.
+        if self._is_backed and self.nbytes >= len(pieces) * _MAPPED_PIECE_BYTES:
+            offset, pieces = self._overwrite(offset, pieces), ()
+        # Not through a mapping: on new pages that is half as fast, and a full folder is SIGBUS.
         for start in range(0, len(pieces), _IOV_MAX):
             batch = list(pieces[start : start + _IOV_MAX])
             while batch:
@@ -123,6 +133,20 @@ class Draft:
                 batch = [] if offset == self.nbytes else _unwritten(batch, written)
         if self._stale_from is not None:
             self._stale_from = offset
+
+    def _overwrite(self, offset: int, pieces: Sequence[Any]) -> int:
+        if (pages := self._loose.pages) is None:
+            with no_fork:
+                flags = mmap.MAP_SHARED | system.MAP_POPULATE
+                number = self._descriptor.fileno()
+                mapping = system.Mapping(number, self.nbytes, system.READ_WRITE, flags)
+                mapping.keep_from_children()
+                self._loose.pages = pages = mapping.array()
+        for piece in pieces:
+            start, offset = offset, offset + piece.nbytes
+            if offset > start:
+                pages[start:offset] = np.frombuffer(piece, np.uint8)
+        return offset
 
     def _write_some(self, batch: list[Any], offset: int) -> int:
         while True:
@@ -144,15 +168,14 @@ class Draft:
             or self._hold
         ):
             os.fchmod(self._descriptor.fileno(), mode)
-        with no_fork, Folder(self._path) as folder, unlocked as file:
+        with no_fork, unlocked as file:
             if self._hold is not None:  # from a commit that was refused
                 self._hold.release()
             self._hold = Hold(self._path, self._file, self._status, self.nbytes, persist)
-            self._hold.name(folder, self._loose, self._replace, self._file.endswith(BUNDLE_SUFFIX))
+            self._hold.name(self._loose, self._replace, self._file.endswith(BUNDLE_SUFFIX))
             for mapping, offset in list(self._mappings.items()) if self._mappings else ():
                 mapping.make_private(file, offset)
-            if len(held) > 1 and self._status.st_size:  # a new file's turn came as it was made
-                review_holds(folder)
+            self._loose, self._descriptor = _SPENT, _SPENT.descriptor
 
     def release(self) -> None:
         with no_fork:

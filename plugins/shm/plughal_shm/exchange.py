@@ -13,7 +13,7 @@ from hal.errors import CorruptDataError
 from hal.plugin import Bytes, Descriptor, Export, Memory, hookimpl
 from plughal_shm import system
 
-_SHARED = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)
+_SHARED = mmap.MAP_SHARED | system.MAP_POPULATE
 
 
 class _SharedMemory(system.HostMemory):

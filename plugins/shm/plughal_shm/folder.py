@@ -16,7 +16,7 @@ from itertools import islice
 from typing import Self
 
 from hal.errors import AlreadyExistsError, ConfigError, CorruptDataError, HalError
-from hal.plugin import Descriptor, blocked_call
+from hal.plugin import Bytes, Descriptor, blocked_call
 from plughal_shm import locks, system
 
 BUNDLE_SUFFIX = b".bundle"
@@ -64,23 +64,30 @@ def is_live(descriptor: int) -> bool:
 
 
 class Loose:
-    """A file of this process's that no bundle's name leads to. It goes when it is dropped.
+    """A file that this process has open for writing. Unless a bundle's name leads to it, it goes
+    when it is dropped.
 
     It has an *alias*, a random name in the folder, if it could not be given a name again otherwise.
     """
 
     alias: bytes | None = None
     descriptor = Descriptor(-1)
+    #: The whole file, mapped for writing, once it has been reused. That keeps its locks too.
+    pages: "Bytes | None" = None
 
     def __init__(self, path: str) -> None:
         self._path = path
         _loose.add(self)
 
-    def discard(self) -> None:
+    def drop_alias(self) -> None:
         if self.alias is not None:
             with contextlib.suppress(OSError):  # it is then collected later
                 os.unlink(os.path.join(os.fsencode(self._path), self.alias))
             self.alias = None
+
+    def discard(self) -> None:
+        self.drop_alias()
+        self.pages = None
         self.descriptor.close()
 
     def __del__(self) -> None:
@@ -228,25 +235,21 @@ class Folder:
                 if status := self._claim(file, old, os.fstat(old)):
                     return self._put_over(loose, file, old, status)
 
-    def swap(
-        self, loose: Loose, file: bytes, old: Descriptor, status: os.stat_result
-    ) -> Loose | None:
-        """Like `link`, if the name still leads to `old`, which is returned under an alias."""
-        number, here = old.fileno(), self.descriptor
-        spare = Loose(self.path)
+    def swap(self, loose: Loose, file: bytes, old: Loose, status: os.stat_result) -> bool:
+        """Like `link`, if the name still leads to `old`, which then has an alias."""
+        number, here = old.descriptor.fileno(), self.descriptor
         try:
             if not (found := self._claim(file, number, status)):
-                return None
-            spare.alias = _new_alias()
-            os.link(file, spare.alias, src_dir_fd=here, dst_dir_fd=here)
+                return False
+            old.alias = _new_alias()
+            os.link(file, old.alias, src_dir_fd=here, dst_dir_fd=here)
             self._put_over(loose, file, number, found)
         except BaseException:
-            spare.discard()
+            old.drop_alias()
             raise
         finally:
             locks.unlock(number, locks.RENAMER)
-        spare.descriptor = old
-        return spare
+        return True
 
     def _add_name(self, loose: Loose, file: bytes) -> None:
         # Only with a dir_fd does os.link follow the link in /proc.
@@ -297,7 +300,7 @@ def _stamp(loose: Loose, earliest: int) -> None:
 def _disown_all() -> None:
     for loose in list(_loose):
         loose.alias = None
-        loose.descriptor.close()
+        loose.discard()
 
 
 _loose = weakref.WeakSet[Loose]()

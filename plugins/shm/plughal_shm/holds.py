@@ -8,12 +8,11 @@ from collections import OrderedDict
 from itertools import islice
 
 from hal.errors import HalError
-from hal.plugin import Descriptor
 from plughal_shm import locks
 from plughal_shm.folder import Folder, Loose
 
 _REVIEWED_AT_A_TIME = 4
-#: A name that has a spare takes two descriptors.
+#: A name that has a spare takes three descriptors.
 _MOST_SPARES = 32
 
 #: Held while files are open, so that no forked child is born with one, or with its locks.
@@ -28,46 +27,54 @@ class Hold:
     It does not keep one that persists, whose memory would then outlast another process's `unlink`.
     """
 
+    _pin: int | None = None
+    _loose: Loose | None = None
+    _spare: Loose | None = None
+    #: Kept open along with a spare.
+    _folder: Folder | None = None
+
     def __init__(
         self, path: str, file: bytes, status: os.stat_result, nbytes: int, persists: bool
     ) -> None:
         self.path, self.file, self.status, self.persists = path, file, status, persists
         self.nbytes = nbytes
-        self._pin: int | None = None
-        self._descriptor: Descriptor | None = None
-        self._spare: Loose | None = None
 
-    def name(self, folder: Folder, loose: Loose, replace: bool, recycles: bool) -> None:
+    def name(self, loose: Loose, replace: bool, recycles: bool) -> None:
         """Under `no_fork`, give a file the name, and take it over."""
         previous = held.get((self.path, self.file))
         has_room = previous in _recycling or len(_recycling) < _MOST_SPARES
         if previous is not None and replace and recycles and has_room:
-            self._spare = previous.give_way(folder, loose)
+            self._spare, self._folder = previous.give_way(loose)
         if self._spare is None:
             if not self.persists:
                 self._pin = locks.pin(loose.descriptor.fileno(), inheritable=False)
-            folder.link(loose, self.file, replace)
+            with Folder(self.path) as folder:
+                folder.link(loose, self.file, replace)
         else:
             _recycling.add(self)
-            if not self.persists:
-                self._descriptor, loose.descriptor = loose.descriptor, Descriptor(-1)
-        loose.discard()
+        if self._spare is None or self.persists:
+            loose.discard()
+        else:
+            self._loose = loose
         if previous is not None:
             previous.release()
         held[self.path, self.file] = self
+        if self._folder is not None and len(held) > 1:
+            review_holds(self._folder)
 
-    def give_way(self, folder: Folder, loose: Loose) -> Loose | None:
-        """Return this file as a spare, or None if it had lost the name already."""
-        if (descriptor := self._descriptor) is None:
-            descriptor = folder.open(self.file)
-            if descriptor is None or not os.path.samestat(
-                os.fstat(descriptor.fileno()), self.status
-            ):
-                return None
-            locks.try_lock(descriptor.fileno(), locks.PUBLISHER)
-        if (spare := folder.swap(loose, self.file, descriptor, self.status)) is not None:
-            self._descriptor = None
-        return spare
+    def give_way(self, loose: Loose) -> tuple[Loose, Folder] | tuple[None, None]:
+        """Return this file as a spare, unless it had lost the name already."""
+        folder, own = self._folder or Folder(self.path), self._loose
+        if own is None:
+            opened = folder.open(self.file)
+            if opened is None or not os.path.samestat(os.fstat(opened.fileno()), self.status):
+                return None, None
+            (own := Loose(self.path)).descriptor = opened
+            locks.try_lock(opened.fileno(), locks.PUBLISHER)
+        if not folder.swap(loose, self.file, own, self.status):
+            return None, None
+        self._loose = None
+        return own, folder
 
     def take_spare(self) -> tuple[Loose, os.stat_result] | None:
         """Under `no_fork`, give up the spare if nothing else has it.
@@ -89,28 +96,28 @@ class Hold:
             if held.get((self.path, self.file)) is self:
                 del held[self.path, self.file]
             _recycling.discard(self)
-            spare, pin, descriptor = self._spare, self._pin, self._descriptor
-            self._spare = self._pin = self._descriptor = None
+            spare, pin, loose = self._spare, self._pin, self._loose
+            self.disown()
             if spare is not None:
                 spare.discard()
-            if descriptor is not None:
-                descriptor.close()
-            if pin is not None or descriptor is not None:
-                let_go(pin, self.path, self.file)
+            if loose is not None:
+                loose.discard()
+            if pin is not None or loose is not None:
+                let_go(pin, self.path, self.file, self.status)
 
     def disown(self) -> None:
-        """In a forked child, which does not inherit the pin."""
-        if self._descriptor is not None:
-            self._descriptor.close()
-        self._spare = self._pin = self._descriptor = None
+        """All that a forked child need do, since it does not inherit the pin."""
+        self._spare = self._pin = self._loose = self._folder = None
 
 
-def let_go(pin: int | None, path: str, file: bytes) -> None:
+def let_go(pin: int | None, path: str, file: bytes, status: os.stat_result) -> None:
     """Stop using a bundle, and remove it if nobody else does."""
     # This runs in finalizers, and what it fails to remove is collected later.
     with no_fork, contextlib.suppress(OSError, HalError):
         if pin is not None:
             locks.unpin(pin)
+        if os.stat(b"%s/%s" % (os.fsencode(path), file)).st_ino != status.st_ino:
+            return  # it has been replaced
         with Folder(path, make=False) as folder:
             if (opened := folder.open(file)) is not None:
                 with opened as descriptor:

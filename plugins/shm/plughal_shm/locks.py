@@ -14,7 +14,6 @@ from plughal_shm import system
 
 _F_OFD_GETLK, _F_OFD_SETLK = 36, 37
 _FLOCK = struct.Struct("hhqqi4x")
-_MADV_DONTFORK = 10
 #: A board's seats are exclusive locks on the bytes after this one.
 _SEATS = 2
 
@@ -80,7 +79,7 @@ def pin(descriptor: int, *, inheritable: bool) -> int:
     """Keep the descriptor's locks past its closing, until `unpin` is given the result."""
     address = system.map_pages(descriptor, 1, system.PROT_NONE, mmap.MAP_SHARED)
     if not inheritable:
-        system.advise(address, 1, _MADV_DONTFORK)
+        system.advise(address, 1, system.MADV_DONTFORK)
     return address
 
 

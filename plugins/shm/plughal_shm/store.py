@@ -154,8 +154,8 @@ def _join(folder: Folder, file: bytes, private: bool) -> "Bytes | None":
         with opened as descriptor:
             # Look before locking, or two readers could revive a dead bundle together.
             joined = is_live(descriptor) and locks.try_lock(descriptor, locks.READER)
-            if folder.leads_to(file, os.fstat(descriptor)):  # and was not replaced meanwhile
-                return attach(folder.path, file, descriptor, private) if joined else None
+            if status := folder.leads_to(file, os.fstat(descriptor)):  # and was not replaced
+                return attach(folder.path, file, descriptor, status, private) if joined else None
     return None
 
 

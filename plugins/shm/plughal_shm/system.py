@@ -8,6 +8,7 @@ import errno
 import mmap
 import os
 import weakref
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,8 @@ PROT_NONE = 0
 #: Its value differs between processors only in the part that is O_DIRECTORY.
 O_TMPFILE = 0o20000000 | os.O_DIRECTORY
 READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+MAP_POPULATE = getattr(mmap, "MAP_POPULATE", 0)
+MADV_DONTFORK = 10
 MAP_NORESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)
 F_ADD_SEALS, F_GET_SEALS = 1033, 1034
 SEAL_SHRINK, SEAL_GROW = 2, 4
@@ -50,6 +53,11 @@ def map_pages(descriptor: int, nbytes: int, protection: int, flags: int, offset:
 
 def unmap_pages(address: int, nbytes: int) -> None:
     _checked(_libc.munmap(address, nbytes), "munmap")
+
+
+def _unmap_in(pid: int, address: int, nbytes: int) -> None:
+    if pid == os.getpid():
+        unmap_pages(address, nbytes)
 
 
 def advise(address: int, nbytes: int, advice: int) -> bool:
@@ -92,7 +100,7 @@ class Mapping:
     ) -> None:
         self.address = map_pages(descriptor, nbytes, protection, flags, offset)
         self._nbytes = nbytes
-        self._unmap = weakref.finalize(self, unmap_pages, self.address, nbytes)
+        self._unmap: Any = weakref.finalize(self, unmap_pages, self.address, nbytes)
         # Other exit handlers, and daemon threads, may still use the arrays.
         self._unmap.atexit = False
         self.__array_interface__ = {
@@ -104,6 +112,13 @@ class Mapping:
 
     def array(self) -> Bytes:
         return np.asarray(self)
+
+    def keep_from_children(self) -> None:
+        """A forked child has no such mapping, and so must not unmap what it has at that address."""
+        advise(self.address, self._nbytes, MADV_DONTFORK)
+        self._unmap.detach()
+        self._unmap = weakref.finalize(self, _unmap_in, os.getpid(), self.address, self._nbytes)
+        self._unmap.atexit = False
 
     def count_untouched(self) -> int:
         """How many of its bytes are on pages that take no memory yet. 0 if there is no telling."""
