@@ -41,10 +41,14 @@ _libc.mmap.restype = _libc.mremap.restype = ctypes.c_ssize_t
 
 def _checked(result: int, call: str) -> int:
     if result == -1:
-        code = ctypes.get_errno()
-        (error := OSError(code, os.strerror(code))).system_call = call  # type: ignore[attr-defined]
-        raise error
+        raise _failure_of(call)  # as a local here, it would keep every caller's frame in a cycle
     return result
+
+
+def _failure_of(call: str) -> OSError:
+    error = OSError(code := ctypes.get_errno(), os.strerror(code))
+    vars(error)["system_call"] = call
+    return error
 
 
 def map_pages(descriptor: int, nbytes: int, protection: int, flags: int, offset: int = 0) -> int:
