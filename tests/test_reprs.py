@@ -60,6 +60,7 @@ def other_objects(stack, worker):
         (use(writer.flush()), "'records'"),
         (writer, "'records'"),
         (use(hal.BundleReader("records")), "'records'"),
+        (use(hal.watch("records")), "'records'"),
         (hal.bundles()[0], "'records'"),
         (use(worker), "Service"),
         (worker.proxy, "Service"),

@@ -214,6 +214,7 @@ def test_ctrl_c_ends_a_wait_and_all_then_closes(name, tmp_path, ctrl_c_soon):
 #: Python runs signal handlers on the main thread alone, and these run on threads of plughal's own.
 NEVER_INTERRUPTED = {"Inlet._run", "Parent._construct", "Parent._open", "Supervisor._run"}
 NEVER_INTERRUPTED |= {"Balancer._share", "fail", "overdue"}
+NEVER_INTERRUPTED |= {"Desk._admit", "Desk._answer", "Desk._serve", "_look"}
 
 
 def unguarded_jumps(source):

@@ -194,7 +194,7 @@ class Loan:
         engine = self._engine
         with engine.lock:
             engine.check_open()
-            copies = [pair for pair in self._copies if not pair[0].block.is_constant]
+            copies = list(filter(_is_writable, self._copies))
             for original, copy in copies:
                 copy_now(engine, copy, original)
             arenas, self._arenas, self._copies = self._arenas, [], []
@@ -202,3 +202,7 @@ class Loan:
                 keep_arena(engine, arena)
         if shared := [original for original, _ in copies if original.block.shares]:
             wait_for_users(engine, shared, False, may_skip=False)  # as their library will not
+
+
+def _is_writable(copy: tuple[Span, Span]) -> bool:
+    return not copy[0].block.is_constant
