@@ -264,3 +264,8 @@ def test_what_an_exit_handler_holds_never_changes():
         reader.stdout.readline()
         publish_more()
         assert reader.communicate("\n")[0] == "{1}\n"
+
+
+def test_a_publisher_that_has_reused_pages_leaves_nothing_at_exit(shm_folder):
+    run_python("for step in range(5): hal.publish('policy', np.full(50_000, step), replace=True)")
+    assert os.listdir(shm_folder) == []

@@ -94,10 +94,11 @@ class Draft:
         self._mappings[mapping] = start
         return mapping.array()[skipped:]
 
-    def _reopened(self) -> Descriptor:
+    def _reopened(self, is_mapper: bool = True) -> Descriptor:
         """A mapping of the draft's own descriptor would keep its locks."""
         file = Descriptor(os.open(f"/proc/self/fd/{self._descriptor.fileno()}", os.O_RDWR))
-        locks.try_lock(file.fileno(), locks.MAPPER)
+        if is_mapper:
+            locks.try_lock(file.fileno(), locks.MAPPER)
         return file
 
     def _clear_stale(self) -> None:
@@ -136,10 +137,9 @@ class Draft:
 
     def _overwrite(self, offset: int, pieces: Sequence[Any]) -> int:
         if (pages := self._loose.pages) is None:
-            with no_fork:
+            with no_fork, self._reopened(is_mapper=False) as file:
                 flags = mmap.MAP_SHARED | system.MAP_POPULATE
-                number = self._descriptor.fileno()
-                mapping = system.Mapping(number, self.nbytes, system.READ_WRITE, flags)
+                mapping = system.Mapping(file, self.nbytes, system.READ_WRITE, flags)
                 mapping.keep_from_children()
                 self._loose.pages = pages = mapping.array()
         for piece in pieces:

@@ -72,7 +72,7 @@ class Loose:
 
     alias: bytes | None = None
     descriptor = Descriptor(-1)
-    #: The whole file, mapped for writing, once it has been reused. That keeps its locks too.
+    #: The whole file, mapped for writing, once it has been reused.
     pages: "Bytes | None" = None
 
     def __init__(self, path: str) -> None:
