@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import hal
+from plughal_shm import folder as folder_module
 from support.hosts import install_file_hosts
 from support.processes import background_python, fork, forked, run_python, wait_until
 from support.service import Service
@@ -269,3 +270,33 @@ def test_what_an_exit_handler_holds_never_changes():
 def test_a_publisher_that_has_reused_pages_leaves_nothing_at_exit(shm_folder):
     run_python("for step in range(5): hal.publish('policy', np.full(50_000, step), replace=True)")
     assert os.listdir(shm_folder) == []
+
+
+def republish_around_a_look(monkeypatch):
+    """When next asked whether it persists, the file is a spare, and then has the name again."""
+    persists = folder_module.persists
+
+    def stalled(descriptor):
+        monkeypatch.setattr(folder_module, "persists", persists)
+        publish(2, persist=True)
+        found = persists(descriptor)
+        publish(3, persist=True)
+        return found
+
+    publish(0, persist=True)
+    publish(1, persist=True)
+    monkeypatch.setattr(folder_module, "persists", stalled)
+
+
+def test_a_slow_collector_leaves_a_file_that_has_come_to_persist_again(shm_folder, monkeypatch):
+    republish_around_a_look(monkeypatch)
+    before = inode(shm_folder)
+    with folder_module.Folder(str(shm_folder)) as folder, folder.open(b"policy.bundle") as file:
+        assert folder.collect(b"policy.bundle", file) == 0
+    assert (inode(shm_folder), hal.attach("policy", key="step")) == (before, 3)
+
+
+def test_a_slow_reader_finds_a_file_that_has_come_to_persist_again(shm_folder, monkeypatch):
+    republish_around_a_look(monkeypatch)
+    before = inode(shm_folder)
+    assert (hal.attach("policy", key="step"), inode(shm_folder)) == (3, before)

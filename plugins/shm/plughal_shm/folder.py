@@ -198,13 +198,16 @@ class Folder:
 
     def collect(self, file: bytes, descriptor: int) -> int:
         """Remove the file if it is not live, and return the bytes that this frees."""
-        if file.endswith(BUNDLE_SUFFIX) and persists(descriptor):
+        is_bundle = file.endswith(BUNDLE_SUFFIX)
+        if (is_bundle and persists(descriptor)) or not locks.try_lock(descriptor, locks.COLLECTOR):
             return 0
-        status = os.fstat(descriptor)
-        if locks.try_lock(descriptor, locks.COLLECTOR) and self.leads_to(file, status):
-            os.unlink(file, dir_fd=self.descriptor)
-            return status.st_size
-        return 0
+        status = self.leads_to(file, os.fstat(descriptor))
+        # Before it was locked, it may have been a spare for a while, and come to persist again.
+        if status is None or (is_bundle and status.st_mode & stat.S_ISVTX):
+            locks.unlock(descriptor, locks.COLLECTOR)
+            return 0
+        os.unlink(file, dir_fd=self.descriptor)
+        return status.st_size
 
     def refuse_if_taken(self, file: bytes, descriptor: int) -> None:
         if persists(descriptor):

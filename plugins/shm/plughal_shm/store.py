@@ -152,10 +152,15 @@ def _new_draft(path: str, file: bytes, replace: bool) -> Draft:
 def _join(folder: Folder, file: bytes, private: bool) -> "Bytes | None":
     while (opened := folder.open(file)) is not None:
         with opened as descriptor:
+            before = os.fstat(descriptor)
             # Look before locking, or two readers could revive a dead bundle together.
             joined = is_live(descriptor) and locks.try_lock(descriptor, locks.READER)
-            if status := folder.leads_to(file, os.fstat(descriptor)):  # and was not replaced
-                return attach(folder.path, file, descriptor, status, private) if joined else None
+            if (status := folder.leads_to(file, before)) is None:
+                continue  # it was replaced meanwhile
+            if joined:
+                return attach(folder.path, file, descriptor, status, private)
+            if mark_of(status) == mark_of(before):  # or it has the name again, as a later version
+                return None
     return None
 
 
