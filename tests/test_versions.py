@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import hal
+from hal.shared.reading import read_newest
 from plughal_shm import folder as folder_module
 from support.hosts import install_file_hosts
 from support.processes import background_python, fork, forked, run_python, wait_until
@@ -300,3 +301,26 @@ def test_a_slow_reader_finds_a_file_that_has_come_to_persist_again(shm_folder, m
     republish_around_a_look(monkeypatch)
     before = inode(shm_folder)
     assert (hal.attach("policy", key="step"), inode(shm_folder)) == (3, before)
+
+
+def test_a_watch_works_in_a_child_that_was_forked_as_another_thread_read(monkeypatch):
+    watch, is_reading, may_go_on = hal.watch("policy"), threading.Event(), threading.Event()
+
+    def stalled(*arguments):
+        monkeypatch.setattr("hal.shared.watching.read_newest", read_newest)
+        is_reading.set()
+        may_go_on.wait()
+        return read_newest(*arguments)
+
+    def child():
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(20)
+        assert watch.latest()["step"] == 1
+
+    publish(1)
+    monkeypatch.setattr("hal.shared.watching.read_newest", stalled)
+    (thread := threading.Thread(target=watch.latest)).start()
+    assert is_reading.wait(30)
+    with forked(child):
+        may_go_on.set()
+        thread.join()

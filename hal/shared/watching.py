@@ -1,8 +1,10 @@
 """Following a name from one version to the next."""
 
 import contextlib
+import os
 import threading
 import time
+import weakref
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from hal._checks import check_name, check_timeout
@@ -43,6 +45,7 @@ class Watch:
         self._last = _NONE
         #: What the name led to when it was last looked at, even if that was not live.
         self._seen: Mark | None = None
+        _watches.add(self)
 
     @property
     def name(self) -> str:
@@ -145,3 +148,14 @@ def watch(
     check_name("bundle", name)
     options = Options.checked(key, framework, allow_pickle, device)
     return Watch(name, options, check_timeout("timeout", timeout))
+
+
+def _unlock_all() -> None:
+    """In a forked child, which lacks the thread that may have been reading."""
+    for each in list(_watches):
+        each._lock = threading.RLock()  # noqa: SLF001
+
+
+_watches = weakref.WeakSet[Watch]()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_all)
