@@ -13,6 +13,7 @@ import pytest
 import hal
 from hal.shared.reading import read_newest
 from plughal_shm import folder as folder_module
+from support.forging import store
 from support.hosts import install_file_hosts
 from support.processes import background_python, fork, forked, run_python, wait_until
 from support.service import Service
@@ -324,3 +325,24 @@ def test_a_watch_works_in_a_child_that_was_forked_as_another_thread_read(monkeyp
     with forked(child):
         may_go_on.set()
         thread.join()
+
+
+def test_an_empty_file_is_refused_as_attach_refuses_it(shm_folder):
+    store(shm_folder, b"")
+    with pytest.raises(hal.CorruptDataError):
+        hal.watch("stored").latest()
+
+
+def test_a_watch_follows_a_store_whose_wrapper_returns_other_arrays():
+    class Copying:
+        @hal.plugin.hookimpl(wrapper=True)
+        def hal_attach(self):
+            data = yield
+            return None if data is None else data.copy()
+
+    watch = hal.watch("policy")
+    with hal.plugin.wrap(Copying()):
+        for step in range(3):
+            publish(step)
+            assert (tree := watch.next(timeout=0))["step"] == step
+            assert watch.latest() is tree

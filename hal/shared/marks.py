@@ -18,7 +18,7 @@ def wait_for_mark(name: str, seen: Mark | None, timeout: float) -> Mark | None:
 def mark_of(data: Bytes, before: Mark) -> Mark:
     """Of a bundle that was attached after its name had the mark `before`."""
     hooks = host_hooks()
-    return hooks.hal_mark(data) if "hal_mark" in hooks.present else before
+    return (hooks.hal_mark(data) if "hal_mark" in hooks.present else None) or before
 
 
 def _listed_mark(name: str) -> Mark | None:

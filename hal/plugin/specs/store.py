@@ -97,8 +97,11 @@ class StoreSpecs:
     # Versions. Without these, `hal.watch` polls `hal_list` for a change of `created`.
 
     @hookspec
-    def hal_mark(self, array: Bytes) -> Mark:
-        """Return the mark of a result of `hal_attach`. Each version of a name has a later time."""
+    def hal_mark(self, array: Bytes) -> Mark | None:
+        """Return the mark of a result of `hal_attach`. Each version of a name has a later time.
+
+        None if there is no telling, as for an array that a wrapper has put in its place.
+        """
 
     @hookspec
     def hal_watch(self, name: str, seen: Mark | None, timeout: float) -> Mark | None:

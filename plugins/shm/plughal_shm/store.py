@@ -115,9 +115,8 @@ class StoreHooks:
             return make_room(folder_path())
 
     @hookimpl
-    def hal_mark(self, array: Bytes) -> Mark:
-        assert isinstance(array.base, Attachment)
-        return mark_of(array.base.status)
+    def hal_mark(self, array: Bytes) -> Mark | None:
+        return mark_of(array.base.status) if isinstance(array.base, Attachment) else None
 
     @hookimpl
     def hal_watch(self, name: str, seen: Mark | None, timeout: float) -> Mark | None:
