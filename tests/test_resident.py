@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import types
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import numpy as np
 import pytest
 
 import hal
+from hal._threads import start_thread
 from hal.testing.comparing import assert_same
 from support.forging import store
 from support.processes import (
@@ -346,3 +348,23 @@ def test_every_damaged_byte_is_refused(shm_folder):
         assert len(hal.bundles()) == 1
         with pytest.raises(hal.CorruptDataError):
             hal.attach("stored")
+
+
+def test_an_interrupt_as_a_desk_starts_leaves_its_listener_to_one_thread(shm, monkeypatch):
+    hooks, threads, hung_up = hal.plugin.discovery.host_hooks(), [], []
+    is_serving, hang_up, ready = threading.Event(), hooks.hal_hang_up, hooks.hal_ready
+
+    def interrupted(*arguments):
+        threads.append(start_thread(*arguments))
+        assert is_serving.wait(30)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(hooks, "hal_ready", lambda *given: is_serving.set() or ready(*given))
+    monkeypatch.setattr(hooks, "hal_hang_up", lambda each: (hung_up.append(each), hang_up(each)))
+    monkeypatch.setattr("hal.shared.resident.desk.start_thread", interrupted)
+    monkeypatch.setattr("hal.shared.resident.desk._SLEEP_SECONDS", 600)
+    with pytest.raises(KeyboardInterrupt):
+        hal.publish("model", TREE, device=shm)
+    threads[0].join(20)
+    assert not threads[0].is_alive()
+    assert len(hung_up) == len(set(map(id, hung_up)))

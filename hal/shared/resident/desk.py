@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from hal._threads import start_thread
+from hal._threads import Race, start_thread
 from hal.errors import AlreadyExistsError, ClosedError, HalError, NotFoundError
 from hal.plugin import Export
 from hal.plugin.discovery import host_hooks
@@ -23,6 +23,7 @@ _MOST_DESKS = 16
 _PATIENCE_SECONDS = 0.25, 30.0
 _SLEEP_SECONDS = 5.0
 _BARE, _WITH_DESCRIPTOR = b"-", b"+"
+_ITS_MAKER, _THE_THREAD = object(), object()
 
 
 class Desk:
@@ -32,6 +33,8 @@ class Desk:
         self._visitors: list[Any] = []
         self._lock, self._board, self._is_open = threading.Lock(), None, False
         listener, self._address = self._hooks.hal_listen(None)
+        #: For the listener, since Ctrl-C may come once the thread has started.
+        self._race = Race()
         try:
             self._board = _post(id, self._address)
             if self._board is not None:
@@ -39,8 +42,11 @@ class Desk:
                 start_thread("hal-desk", self._serve, listener)
                 return
         except BaseException:
-            self.disown()
-            self._hooks.hal_hang_up(listener)
+            if self._race.is_won_by(_ITS_MAKER):
+                self.disown()
+                self._hooks.hal_hang_up(listener)
+            else:
+                self.close()
             raise
         self._hooks.hal_hang_up(listener)
 
@@ -64,6 +70,8 @@ class Desk:
 
     def _serve(self, listener: Any) -> None:
         hooks = self._hooks
+        if not self._race.is_won_by(_THE_THREAD):
+            return
         try:
             while self._is_open:
                 for ready in hooks.hal_ready(listener, _SLEEP_SECONDS):
