@@ -368,3 +368,17 @@ def test_an_interrupt_as_a_desk_starts_leaves_its_listener_to_one_thread(shm, mo
     threads[0].join(20)
     assert not threads[0].is_alive()
     assert len(hung_up) == len(set(map(id, hung_up)))
+
+
+@pytest.mark.parametrize("backend", ["mortal"], indirect=True)
+def test_a_tensor_may_be_collected_while_its_holder_is_being_checked(backend):
+    code = f"""
+        import faulthandler
+        faulthandler.dump_traceback_later(20, exit=True)
+        device, hooks = hal.open({backend!r}), hal.plugin.discovery.host_hooks()
+        hal.publish("model", np.ones(3), device=device)
+        dropped, receive = [hal.attach("model", device=device)], hooks.hal_recv
+        hooks.hal_recv = lambda *arguments: dropped.clear() or receive(*arguments)
+        print(hal.attach("model", device=device).numpy().sum(), dropped)
+    """
+    assert run_python(code) == "3.0 []\n"

@@ -24,7 +24,9 @@ class Supply:
     _tie: Any = None
 
     def __init__(self, id: str, exports: list[Export], tie: Any = None) -> None:
-        self.exports, self._tie, self._lock = exports, tie, threading.Lock()
+        self.exports, self._tie = exports, tie
+        #: A reader's finalizer takes it too, and may run on the thread that has it.
+        self._lock = threading.RLock()
         if tie is None:
             self.desk = Desk(id, exports)
         _supplies[id] = self
@@ -54,7 +56,7 @@ class Supply:
         """In a forked child, whose tensors need none of it."""
         if self.desk is not None:
             self.desk.disown()
-        self.exports, self._lock = [], threading.Lock()
+        self.exports, self._lock = [], threading.RLock()
 
     def __del__(self, _is_finalizing: Any = sys.is_finalizing) -> None:
         if _is_finalizing():
