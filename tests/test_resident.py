@@ -15,6 +15,7 @@ import pytest
 
 import hal
 from hal._threads import start_thread
+from hal.engine.blocks import shares_of
 from hal.testing.comparing import assert_same
 from support.forging import store
 from support.processes import (
@@ -382,3 +383,18 @@ def test_a_tensor_may_be_collected_while_its_holder_is_being_checked(backend):
         print(hal.attach("model", device=device).numpy().sum(), dropped)
     """
     assert run_python(code) == "3.0 []\n"
+
+
+@pytest.mark.torch
+def test_torch_tensors_are_made_without_each_looking_at_all_the_others(shm, monkeypatch):
+    looked_at = []
+
+    def counted(spans):
+        looked_at.extend(share for span in spans for share in span.block.shares or ())
+        return shares_of(spans)
+
+    with hal.publish("model", [np.full(2, n) for n in range(200)], device=shm):
+        monkeypatch.setattr("hal.engine.queue.shares_of", counted)
+        found = hal.attach("model", device=shm, framework="torch")
+    assert [tensor[1].item() for tensor in found] == list(range(200))
+    assert len(looked_at) <= 200

@@ -18,8 +18,8 @@ class Block(History):
         self.memory = memory = self.chunk.memory
         #: The whole of `memory`, if a tensor here may be used by the host in place.
         self.view = memory.view if memory.coherent else None
-        #: The parts that other libraries can see.
-        self.shares: list[Share] | None = None
+        #: The parts that other libraries can see, as an ordered set.
+        self.shares: dict[Share, None] | None = None
         #: The history of the backlog's entries, if any has touched it.
         self.held: History | None = None
         #: How many know where it lies. Its storage may move to another block only while none does.

@@ -36,8 +36,8 @@ class Shares:
     def add(self, block: Any, share: Share) -> None:
         """Under the lock."""
         if block.shares is None:
-            block.shares = []
-        block.shares.append(share)
+            block.shares = {}
+        block.shares[share] = None
         self.live.add(share)
 
     def drop(self, share: Share) -> None:
@@ -69,4 +69,4 @@ class Shares:
         self.live.discard(share)
         block, share.block = share.block, None
         if block is not None:
-            block.shares.remove(share)
+            del block.shares[share]

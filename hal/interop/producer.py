@@ -138,7 +138,8 @@ def _share(view: View, stream: int) -> tuple[Described, _Keeper | None]:
     (queue := queue_for(engine, None)).check_not_captured()
     if span is None:
         return Described(0, view.dtype, view.shape, view.strides), None
-    queue.wait_for_others((), (span,))
+    if not span.block.is_constant:  # which has no writer, and may have thousands of exports
+        queue.wait_for_others((), (span,))
     with engine.lock:
         engine.check_open()
         keeper = _Keeper(engine, span, stream)
