@@ -398,3 +398,14 @@ def test_torch_tensors_are_made_without_each_looking_at_all_the_others(shm, monk
         found = hal.attach("model", device=shm, framework="torch")
     assert [tensor[1].item() for tensor in found] == list(range(200))
     assert len(looked_at) <= 200
+
+
+@pytest.mark.parametrize("way", ["file", "writer"])
+def test_any_way_of_replacing_it_gives_the_memory_back(shm, shm_folder, tmp_path, way):
+    hal.publish("model", TREE, device=shm)
+    if way == "file":
+        np.save(tmp_path / "w.npy", TREE["b"])
+        hal.publish_file("model", tmp_path / "w.npy", replace=True)
+    else:
+        hal.BundleWriter("model", replace=True).flush()
+    assert list(shm_folder.glob("*.board")) == []  # where its memory was offered

@@ -16,7 +16,7 @@ from hal._checks import check_name
 from hal._native.terms import ARRAY, LIST, MAX_DEPTH, MAX_ITEMS, TUPLE, VALUE, Node, check_metadata
 from hal.errors import ClosedError, HalError
 from hal.plugin.discovery import host_hooks
-from hal.shared.bundles import Bundle, attach
+from hal.shared.bundles import Bundle, attach, review_resident
 from hal.shared.format import HEADER_BYTES, Frame, array_parts
 from hal.tree.arrays import Array, Shape
 from hal.tree.flatten import Flat, refusing
@@ -110,6 +110,7 @@ class BundleWriter:
             for array in list(self._reserved.values()):
                 array.flags.writeable = False
             self._bundle = Bundle(self._name, nbytes, self._draft)
+            review_resident()
             return self._bundle
 
     def close(self) -> None:

@@ -15,7 +15,7 @@ from hal.contrib.files.safetensors import METADATA
 from hal.contrib.files.source import Source, source_of
 from hal.contrib.files.stored import Progress
 from hal.plugin.discovery import host_hooks
-from hal.shared.bundles import Bundle, publish_on
+from hal.shared.bundles import Bundle, publish_on, review_resident
 from hal.shared.format import HEADER_BYTES, Frame
 from hal.tree.values import encode_values
 
@@ -105,4 +105,5 @@ def _store(name: str, source: Source, replace: bool, persist: bool, progress: Pr
     except BaseException:
         hooks.hal_release(draft)
         raise
+    review_resident()
     return Bundle(name, frame.nbytes, draft)
