@@ -409,3 +409,16 @@ def test_any_way_of_replacing_it_gives_the_memory_back(shm, shm_folder, tmp_path
     else:
         hal.BundleWriter("model", replace=True).flush()
     assert list(shm_folder.glob("*.board")) == []  # where its memory was offered
+
+
+def test_attach_waits_past_a_bundle_whose_memory_has_gone(shm):
+    watch = hal.watch("model")
+    with hal.publish("model", TREE, device=shm):
+        watch.latest()  # a copy, so the watch keeps only the description
+    with pytest.raises(hal.NotFoundError, match="has gone from shm:0"):
+        hal.attach("model", timeout=0.01)
+    (timer := threading.Timer(0.2, hal.publish, ["model", 7])).start()
+    try:
+        assert hal.attach("model", timeout=30) == 7
+    finally:
+        timer.join()
