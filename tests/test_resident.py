@@ -422,3 +422,15 @@ def test_attach_waits_past_a_bundle_whose_memory_has_gone(shm):
         assert hal.attach("model", timeout=30) == 7
     finally:
         timer.join()
+
+
+def test_a_reader_needs_no_room_in_the_folder(shm):
+    code = """
+        import errno
+        def full(*arguments):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        os.pwritev = full
+        print(hal.attach("model", key="b").sum())
+    """
+    with hal.publish("model", TREE, device=shm):
+        assert run_python(code) == "3.0\n"

@@ -6,7 +6,7 @@ import threading
 import weakref
 from typing import Any
 
-from hal.errors import ClosedError, DeviceLostError
+from hal.errors import ClosedError, DeviceLostError, HalError
 from hal.plugin import Export
 from hal.plugin.discovery import host_hooks
 from hal.shared.resident.desk import Desk, fetch
@@ -23,16 +23,22 @@ class Supply:
     desk: Desk | None = None
     _tie: Any = None
 
-    def __init__(self, id: str, exports: list[Export], tie: Any = None) -> None:
+    def __init__(
+        self, id: str, exports: list[Export], tie: Any = None, is_reader: bool = False
+    ) -> None:
         self.exports, self._tie = exports, tie
         #: A reader's finalizer takes it too, and may run on the thread that has it.
         self._lock = threading.RLock()
         if tie is None:
-            self.desk = Desk(id, exports)
+            try:
+                self.desk = Desk(id, exports)
+            except HalError:
+                if not is_reader:  # who can do without, as when the folder is full
+                    raise
         _supplies[id] = self
 
     @classmethod
-    def find(cls, placement: Placement, subject: str) -> "Supply | None":
+    def find(cls, placement: Placement, subject: str, is_reader: bool = False) -> "Supply | None":
         if (supply := _supplies.get(placement.id)) is not None:
             return supply if supply.is_alive() else None
         if (found := fetch(placement.id, len(placement.sizes), subject)) is None:
@@ -41,7 +47,7 @@ class Supply:
         if placement.is_mortal:
             return cls(placement.id, exports, channel)
         host_hooks().hal_hang_up(channel)
-        return cls(placement.id, exports)
+        return cls(placement.id, exports, is_reader=is_reader)
 
     def is_alive(self) -> bool:
         if self._tie is not None:

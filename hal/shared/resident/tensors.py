@@ -50,7 +50,7 @@ def open_tensors(
     engine.check_open()
     if not wanted:
         return []
-    if (supply := Supply.find(placement, subject)) is None:
+    if (supply := Supply.find(placement, subject, is_reader=True)) is None:
         raise gone(subject, placement)
     reader, blocks = _Reader(engine, subject, placement, supply, data), {}
     hook = "hal_import_private" if "hal_import_private" in engine.hooks.present else "hal_import"
