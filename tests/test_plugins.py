@@ -10,6 +10,7 @@ import hal
 from hal._facade import inner_of
 from hal.plugin import HookSpecs, hookimpl
 from hal.plugin.discovery import host_hooks
+from plughal_shm import ShmBackend
 from support.processes import TESTS, run_python
 from support.service import Service
 
@@ -264,3 +265,21 @@ def test_the_errors_can_be_named_as_the_interpreter_ends():
         last = Last()
     """
     assert run_python(code) == "ClosedError"
+
+
+def test_a_mixin_that_replaces_a_hook_of_shm_replaces_what_goes_with_it():
+    class Store:
+        def hal_attach(self, name, private): ...
+
+    class Memory:
+        def hal_import(self, export): ...
+
+    class Mixed(Store, Memory, ShmBackend): ...
+
+    class Lasting(Mixed):
+        exports_outlive = True
+
+    class Further(Lasting): ...
+
+    assert (Mixed.hal_watch, Mixed.hal_mark, Mixed.hal_import_private) == (None, None, None)
+    assert (Mixed.exports_outlive, Further.exports_outlive) == (False, True)

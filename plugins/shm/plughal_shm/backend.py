@@ -24,6 +24,7 @@ class ShmBackend(DeviceHooks, ExchangeHooks, ChannelHooks, StoreHooks, BoardHook
         """What goes with a hook that a subclass replaces may not be true of its own."""
         super().__init_subclass__()
         for hook, companions in _COMPANIONS.items():
-            for name, absent in companions.items() if hook in vars(cls) else ():
-                if name not in vars(cls):
+            for name, absent in companions.items():
+                nearest = next(vars(c) for c in cls.__mro__ if vars(c).keys() & {hook, name})
+                if name not in nearest:
                     setattr(cls, name, absent)
