@@ -1,6 +1,7 @@
 """Bundles on a device: who holds their memory, for how long, and what else can read them."""
 
 import gc
+import glob
 import json
 import os
 import signal
@@ -73,7 +74,8 @@ def holder():
 
 def kill(pid):
     os.kill(pid, signal.SIGKILL)
-    wait_until(lambda: not os.path.exists(f"/proc/{pid}/fd/0") and not is_running(pid))
+    # Its main thread shows as ended while the others still have its descriptors.
+    wait_until(lambda: not is_running(pid) and len(glob.glob(f"/proc/{pid}/task/*")) <= 1)
 
 
 def test_a_bundle_that_persists_has_a_holder_until_it_is_removed(device, backend):
