@@ -75,11 +75,15 @@ class Draft:
             return
         if self.nbytes > (free := self._free_space() + before):
             raise self._no_space(free)
+        if self._is_in_memory():
+            check_headroom(self._subject, self.nbytes - before)
+
+    def _is_in_memory(self) -> bool:
         try:
             fcntl.fcntl(self._descriptor, system.F_GET_SEALS)
         except OSError:
-            return  # not a file system in memory
-        check_headroom(self._subject, self.nbytes - before)
+            return False
+        return True
 
     def map(self, offset: int, nbytes: int) -> Bytes:
         self._clear_stale()
@@ -123,7 +127,8 @@ class Draft:
     def write(self, offset: int, pieces: Sequence[Any]) -> None:
         if offset != self._stale_from:
             self._clear_stale()
-        if self._is_backed and self.nbytes >= len(pieces) * _MAPPED_PIECE_BYTES:
+        is_worth_mapping = self._is_backed and self.nbytes >= len(pieces) * _MAPPED_PIECE_BYTES
+        if is_worth_mapping and self._is_in_memory():  # a disk may need room even to overwrite
             offset, pieces = self._overwrite(offset, pieces), ()
         # Not through a mapping: on new pages that is half as fast, and a full folder is SIGBUS.
         for start in range(0, len(pieces), _IOV_MAX):
