@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from plughal_vulkan.memory import Allocation
     from plughal_vulkan.stamps import Stamp
     from plughal_vulkan.streams import Recording, Stream
+    from plughal_vulkan.validated import Sources
 
 #: Towards filling a batch, an invocation counts as copying this many bytes.
 _INVOCATION_BYTES = 16
@@ -82,6 +83,7 @@ class VulkanBackend(Backend):
         adapter = self._adapters[info.index]
         self._staged = is_on("HAL_VULKAN_STAGING") or adapter.is_discrete
         self._device = Device(adapter)
+        self._awaited_by_queue: dict[Any, Sources] = {}
         self._stamps = Stamps(self._device)
         self._layouts: Layouts = {}
         self._items = ItemCopier(self._device, self._layouts)
@@ -197,7 +199,10 @@ class VulkanBackend(Backend):
     @hookimpl
     def hal_stream(self) -> Stream:
         from plughal_vulkan.streams import Stream
+        from plughal_vulkan.validated import ValidatedStream
 
+        if self._device.adapter.is_validated:
+            return ValidatedStream(self._device, self._awaited_by_queue)
         return Stream(self._device)
 
     @hookimpl

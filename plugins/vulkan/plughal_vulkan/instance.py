@@ -25,8 +25,8 @@ _log = logging.getLogger("hal.vulkan")
 class Adapter:
     """A physical device that has Vulkan 1.2, and what it reports."""
 
-    def __init__(self, instance: Any, handle: Any) -> None:
-        self.instance, self.handle = instance, handle
+    def __init__(self, instance: Any, handle: Any, is_validated: bool) -> None:
+        self.instance, self.handle, self.is_validated = instance, handle, is_validated
         extensions = listed(
             lib.vkEnumerateDeviceExtensionProperties, "VkExtensionProperties", handle, NULL
         )
@@ -90,7 +90,8 @@ def _adapters(validated: bool, pid: int) -> list[Adapter]:
     for handle in handles:
         properties = ffi.new("VkPhysicalDeviceProperties *")
         lib.vkGetPhysicalDeviceProperties(handle, properties)
-        if properties.apiVersion >= _VERSION and (adapter := Adapter(instance, handle)).families:
+        is_recent = properties.apiVersion >= _VERSION
+        if is_recent and (adapter := Adapter(instance, handle, validated)).families:
             found.append(adapter)
         else:
             too_old.append(text(properties.deviceName))
