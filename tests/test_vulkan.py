@@ -409,3 +409,52 @@ def test_each_kind_gets_the_right_memory_type(gpu):
     best = {kind: types.candidates(table, kind)[0] for kind in expected}
     found = {kind: (each.number, types.is_mapped(each, kind, False)) for kind, each in best.items()}
     assert found == expected
+
+
+def storing_a_matrix(width):
+    return glsl(
+        """#extension GL_KHR_cooperative_matrix : require
+        #extension GL_KHR_memory_scope_semantics : require
+        layout(constant_id = 0) const uint SIDE = 16;
+        layout(binding = 0) buffer B { float a[]; };""",
+        """coopmat<float, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseAccumulator> sum =
+            coopmat<float, gl_ScopeSubgroup, SIDE, SIDE, gl_MatrixUseAccumulator>(2.0);
+        coopMatStore(sum, a, 0, SIDE, gl_CooperativeMatrixLayoutRowMajor);""",
+        f"local_size_x = {width}",
+    )
+
+
+def test_cooperative_matrices_get_full_subgroups(device, monkeypatch):
+    """Before SPIR-V 1.6 they must be asked for. A driver without the feature refuses the kernel."""
+    width = device.limits.subgroup_size
+    if "cooperative_matrix" not in device.features:
+        with pytest.raises(ValueError, match="cooperativeMatrix"):
+            device.kernel(glsl=storing_a_matrix(width))
+        return
+    side, spy = 8 if device.info.software else 16, Spy(monkeypatch, "kernels")
+    kernel = device.kernel(glsl=storing_a_matrix(width), constants={"SIDE": side})
+    (info,) = [call[4] for call in spy.calls if call[0] == "vkCreateComputePipelines"]
+    assert info.stage.flags == spy.real.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
+    device.stream().launch(kernel, width, writes=(out := device.zeros(side * side, "f4")))
+    assert (out.numpy() == 2).all()
+    with pytest.raises(ValueError, match=f"multiple of {width}"):
+        device.kernel(glsl=storing_a_matrix(width + 1), constants={"SIDE": side})
+
+
+def test_timestamps_of_different_submissions_are_made_comparable(backend, monkeypatch):
+    from plughal_vulkan.api import text
+
+    spy = Spy(monkeypatch, "device")
+    with hal.open(backend) as device:
+        offered = inner_of(device).hooks.owner._device.adapter.extensions
+    (info,) = [call[2] for call in spy.calls if call[0] == "vkCreateDevice"]
+    enabled = set(map(text, info.ppEnabledExtensionNames[0 : info.enabledExtensionCount]))
+    assert {name for name in offered if name.endswith("_calibrated_timestamps")} <= enabled
+
+
+def test_buffers_and_uniform_blocks_are_limited_together(device, monkeypatch):
+    limits = inner_of(device).hooks.owner._device.adapter.limits
+    monkeypatch.setattr(limits, "maxPerStageResources", 1)
+    both = "layout(binding = 0) uniform U { uint u; }; layout(binding = 1) buffer B { uint b; };"
+    with pytest.raises(ValueError, match="2 buffers and uniform blocks"):
+        device.kernel(glsl=glsl(both, "b = u;"))

@@ -5,6 +5,7 @@ from typing import Any
 from plughal_vulkan.api import NULL, lib, struct
 from plughal_vulkan.instance import Adapter
 
+COOPERATIVE_MATRIX = 6022
 #: SPIR-V's capabilities, and the feature that each needs.
 _FEATURES = {
     9: "shaderFloat16",
@@ -28,7 +29,7 @@ _FEATURES = {
     5346: "vulkanMemoryModelDeviceScope",
     5347: "bufferDeviceAddress",
     **dict.fromkeys((6016, 6017, 6018, 6019), "shaderIntegerDotProduct"),
-    6022: "cooperativeMatrix",
+    COOPERATIVE_MATRIX: "cooperativeMatrix",
     6033: "shaderBufferFloat32AtomicAdd",
 }
 _ALSO = (
@@ -36,6 +37,7 @@ _ALSO = (
     "scalarBlockLayout",
     "uniformBufferStandardLayout",
     "maintenance4",  # for a workgroup's size that is given by constants' ids
+    "computeFullSubgroups",  # which cooperative matrices need, before SPIR-V 1.6
     "nullDescriptor",
     "shaderSharedFloat32AtomicAdd",
     "shaderSharedInt64Atomics",
@@ -74,6 +76,10 @@ _SPIRV_EXTENSIONS = (
 _EXTENSIONS = {
     "VK_KHR_external_memory_fd": (None, None),
     "VK_EXT_external_memory_host": (None, None),
+    # Without one of these, a clock may start again between two submissions.
+    "VK_EXT_calibrated_timestamps": (None, None),
+    "VK_KHR_calibrated_timestamps": (None, None),
+    "VK_EXT_subgroup_size_control": ("VkPhysicalDeviceSubgroupSizeControlFeatures", None),
     "VK_EXT_robustness2": ("VkPhysicalDeviceRobustness2FeaturesEXT", None),
     "VK_EXT_shader_atomic_float": (
         "VkPhysicalDeviceShaderAtomicFloatFeaturesEXT",
@@ -112,6 +118,8 @@ class Features:
                 if getattr(source, name, False):
                     setattr(target, name, True)
                     self.enabled.add(name)
+        if "computeFullSubgroups" not in self.enabled:
+            self.enabled.discard("cooperativeMatrix")
         operations = adapter.more.subgroupSupportedOperations
         self._capabilities = {
             _MATRIX,

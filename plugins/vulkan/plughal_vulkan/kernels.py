@@ -7,10 +7,12 @@ from typing import Any, TypeAlias
 from hal.plugin import Interface, KernelCache
 from plughal_vulkan.api import NULL, check, create, ffi, lib, struct, vk
 from plughal_vulkan.device import Device
+from plughal_vulkan.features import COOPERATIVE_MATRIX
 
 STORAGE_BUFFER = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
 UNIFORM_BUFFER = vk.VK_DESCRIPTOR_TYPE_UNIFORM_BUFFER
 COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
+_FULL_SUBGROUPS = lib.VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
 _NEWEST_SPIRV = (1, 5)
 #: A pipeline cache of this size is only a header, as from a driver that keeps a cache of its own.
 _CACHE_HEADER_BYTES = 32
@@ -83,7 +85,7 @@ class Kernel:
             cache = device.make(
                 "PipelineCache", initialDataSize=len(kept), pInitialData=ffi.from_buffer(kept)
             )
-            self.pipeline = self._compile(module, interface.entry, constants, cache)
+            self.pipeline = self._compile(module, interface, constants, cache)
             if not kept and len(made := self._contents(cache)) > _CACHE_HEADER_BYTES:
                 disk.keep(key, made)
         except BaseException:
@@ -93,8 +95,10 @@ class Kernel:
             lib.vkDestroyPipelineCache(device.handle, cache, NULL)
             lib.vkDestroyShaderModule(device.handle, module, NULL)
 
-    def _compile(self, module: Any, entry: str, constants: tuple[int, ...], cache: Any) -> Any:
-        name, count = ffi.new("char[]", entry.encode()), len(constants)
+    def _compile(
+        self, module: Any, interface: Interface, constants: tuple[int, ...], cache: Any
+    ) -> Any:
+        name, count = ffi.new("char[]", interface.entry.encode()), len(constants)
         given = struct(
             "VkSpecializationInfo",
             mapEntryCount=count,
@@ -106,6 +110,7 @@ class Kernel:
         )
         stage = struct(
             "VkPipelineShaderStageCreateInfo",
+            flags=_FULL_SUBGROUPS if COOPERATIVE_MATRIX in interface.capabilities else 0,
             stage=COMPUTE,
             module=module,
             pName=name,
@@ -140,6 +145,12 @@ def _check_limits(device: Device, interface: Interface) -> None:
             f"The kernel needs {', '.join(lacking)}, which this backend does not offer on {name}. "
             "Write it without."
         )
+    width, subgroup = interface.workgroup[0], device.adapter.more.subgroupSize
+    if COOPERATIVE_MATRIX in interface.capabilities and width % subgroup:
+        raise ValueError(
+            f"The kernel uses cooperative matrices, and has {width} invocations along x in a "
+            f"workgroup. On {name}, make that a multiple of {subgroup} (dev.limits.subgroup_size)."
+        )
     most_buffers = min(
         limits.maxPerStageDescriptorStorageBuffers, limits.maxDescriptorSetStorageBuffers
     )
@@ -160,6 +171,7 @@ def _check_limits(device: Device, interface: Interface) -> None:
         (interface.scalars.size, limits.maxPushConstantsSize, "bytes of push constants"),
         (len(interface.buffers) - len(blocks), most_buffers, "buffers"),
         (len(blocks), most_blocks, "uniform blocks"),
+        (len(interface.buffers), limits.maxPerStageResources, "buffers and uniform blocks"),
         (max(blocks, default=0), limits.maxUniformBufferRange, "bytes in a uniform block"),
         # A driver sets room aside for every binding up to the last.
         (last_binding + 1, device.adapter.more.maxPerSetDescriptors, "binding numbers"),
