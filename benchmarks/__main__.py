@@ -60,9 +60,14 @@ _GROUPS = {
     "many_leaves": "trees",
     "model_to_device": "trees",
     "cuda_uploads": "cuda",
+    "cuda_launches": "cuda",
+    "cuda_loans": "cuda",
+    "cuda_attach": "cuda",
 }
 _PACKAGES = (
     "numpy",
+    "cupy-cuda12x",
+    "cupy-cuda13x",
     "torch",
     "safetensors",
     "tensordict",

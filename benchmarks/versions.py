@@ -8,8 +8,6 @@ import time
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
-from huggingface_hub import hf_hub_download
 
 import hal
 from benchmarks.memory import status_bytes
@@ -188,5 +186,8 @@ def race_attaches(backend: str, title: str, weights: Any, rounds: int, factor: f
 
 
 def device_bundle(rounds: int) -> None:
+    import safetensors.numpy
+    from huggingface_hub import hf_hub_download
+
     path = hf_hub_download("openai-community/gpt2", "model.safetensors")
     race_attaches("vulkan", "gpt2", safetensors.numpy.load_file(path), rounds, 20)

@@ -125,6 +125,10 @@ def every_kernel():
     texts += [cuda_kernels.REDUCE, cuda_kernels.MISBEHAVE]
     reverse = cuda_kernels.REVERSE.replace('#include "items.h"', "using ITEM = float;")
     texts.append(f"#define HAL_BLOCK 4\n#define OFFSET 1\n{reverse}")
+    nodes = ast.walk(ast.parse((ROOT / "benchmarks/cuda.py").read_text()))
+    texts += [
+        n.value for n in nodes if isinstance(n, ast.Constant) and "__global__" in str(n.value)
+    ]
     found = [(text, name) for text in texts for name in KERNEL.findall(text)]
     return [*found, (cuda_kernels.MARK, "mark<unsigned char>")]
 

@@ -31,6 +31,7 @@ VARIANTS = {
     "vulkan-isolated": Variant((*_VULKAN, _ISOLATED), _NOT_ISOLATED),
     "cuda-sim-isolated": Variant((pytest.mark.cupy, _ISOLATED), _NOT_ISOLATED),
     "cuda": Variant((pytest.mark.cuda,)),
+    "cuda-isolated": Variant((pytest.mark.cuda, _ISOLATED), _NOT_ISOLATED),
 }
 
 

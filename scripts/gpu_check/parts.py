@@ -1,0 +1,150 @@
+"""What is checked, with the most telling first."""
+
+import os
+from importlib.util import find_spec
+from typing import NamedTuple
+
+
+class Part(NamedTuple):
+    name: str
+    summary: str
+    #: Python's.
+    arguments: tuple[str, ...]
+    #: Modules, programs and probes, as `Machine.lacking` knows them.
+    needs: tuple[str, ...] = ()
+    #: The plugin that it is given.
+    backend: str | None = None
+    #: Is its output Markdown, for the report?
+    is_benchmark: bool = False
+
+
+class _Topic(NamedTuple):
+    """Some of a backend's tests: those that `words` picks, and no earlier topic does."""
+
+    summary: str
+    words: str
+    files: tuple[str, ...]
+    #: The little that a rehearsal runs.
+    sample: str
+    needs: tuple[str, ...] = ()
+
+
+_SUITE = "tests/test_conformance.py"
+_ALL, _FOR_ALL = ("tests",), ("PIL", "safetensors")
+_A_PROGRAM = f"{_SUITE}::TestModel::test_random_programs_with_launches[{{}}-11]"
+_MOVES_DATA = "TestViews or TestTiming or TestModel or TestCapture or TestExchange"
+_SHARES = "TestLending or TestExchange or TestDeviceBundles or test_resident"
+_TOPICS = {
+    "isolated": _Topic(
+        "isolated devices", "isolated", (_SUITE,), _A_PROGRAM.replace("{}", "{}-isolated")
+    ),
+    "staged": _Topic(
+        "staging, and memory as if it were not coherent",
+        "vulkan-staged or vulkan-noncoherent",
+        (_SUITE,),
+        _A_PROGRAM.replace("{}", "{}-noncoherent"),
+    ),
+    "slang": _Topic(
+        "Slang kernels",
+        "test_slang.py",
+        ("tests/test_slang.py",),
+        "tests/test_slang.py::test_every_invocation_runs_once[{}]",
+        ("slangpy",),
+    ),
+    "torch": _Topic(
+        "the exchange with torch",
+        "torch",
+        _ALL,
+        "tests/test_torch.py::test_a_state_dicts_tied_weights_arrive_as_one[{}]",
+        ("torch", *_FOR_ALL),
+    ),
+    "cupy": _Topic(
+        "the exchange with CuPy",
+        "test_cuda_libraries.py",
+        ("tests/test_cuda_libraries.py",),
+        "tests/test_cuda_libraries.py::test_an_export_keeps_its_order",
+    ),
+    "sharing": _Topic(
+        "lent tensors, and bundles on the device",
+        _SHARES,
+        (_SUITE, "tests/test_resident.py"),
+        f"{_SUITE}::TestLending::test_a_tensor_arrives_with_its_spec_on_the_same_device[{{}}]",
+    ),
+    "suite": _Topic("the conformance suite", "test_conformance.py", (_SUITE,), _A_PROGRAM),
+    "rest": _Topic(
+        "the backend's own tests, faults and values",
+        "",
+        _ALL,
+        "tests/test_device.py::test_a_structured_scalar_does_not_follow_its_source[{}]",
+        _FOR_ALL,
+    ),
+}
+#: These repeat the suite, and an isolated device starts a process for each test. So they run less.
+_ONLY = {"isolated": _MOVES_DATA, "staged": f"{_MOVES_DATA} or TestTransfers or TestTensors"}
+_PYTEST = ("pytest", "pytest_timeout", "hypothesis")
+_NEEDS = {
+    "cuda": ("cuda",),
+    "vulkan": ("vulkan", "the validation layer", "glslangValidator", "spirv-val"),
+}
+_BUILD = """
+import subprocess, sys
+subprocess.run([sys.executable, "setup.py", "build_ext", "--inplace"], check=True)
+from hal._native.loading import load_core
+sys.exit(load_core())  # the build itself never fails
+"""
+
+
+def _tests(backend: str, name: str, is_rehearsal: bool) -> Part:
+    topic, earlier = _TOPICS[name], list(_TOPICS)[: list(_TOPICS).index(name)]
+    wanted = [f"({words})" for words in (topic.words, _ONLY.get(name)) if words]
+    words = " and ".join([*wanted, *(f"not ({_TOPICS[each].words})" for each in earlier)])
+    mark, options = backend, [*topic.files, "--ignore=tests/test_install.py"]
+    if is_rehearsal:
+        mark, variant = ("cupy", "cuda-sim") if backend == "cuda" else (backend, backend)
+        options = [topic.sample.format(variant)]
+    elif find_spec("xdist"):
+        options += ["-n", str(min(len(os.sched_getaffinity(0)), 4))]
+    options += ["-m", mark, "-k", words, "-q", "--tb=short", "-p", "no:cacheprovider"]
+    needs = (*_PYTEST, *topic.needs, *_NEEDS[backend])
+    return Part(f"{backend}-{name}", topic.summary, ("-m", "pytest", *options), needs, backend)
+
+
+def _benchmark(name: str, summary: str, groups: str, is_rehearsal: bool, *needs: str) -> Part:
+    backend, module = name.partition("-")[0], "support.rehearsal" if is_rehearsal else "benchmarks"
+    arguments = "-m", module, *groups.split()[: 1 if is_rehearsal else None]
+    return Part(name, f"speed: {summary}", arguments, (*needs, backend), backend, is_benchmark=True)
+
+
+def parts(is_rehearsal: bool) -> list[Part]:
+    def tests(backend: str, *names: str) -> list[Part]:
+        return [_tests(backend, name, is_rehearsal) for name in names]
+
+    def benchmark(name: str, summary: str, groups: str, *needs: str) -> Part:
+        return _benchmark(name, summary, groups, is_rehearsal, *needs)
+
+    bare = "-m", "hal.testing", "vulkan", "-q", "--tb=short", "-k"
+    return [
+        Part("build", "the compiled core", ("-c", _BUILD), ("setuptools", "Cython", "cc")),
+        *tests("cuda", "suite", "sharing", "cupy", "torch", "rest"),
+        benchmark("cuda-uploads", "uploads", "cuda_uploads"),
+        benchmark("cuda-launches", "a queued launch", "cuda_launches"),
+        benchmark("cuda-loans", "a tensor to a worker and back", "cuda_loans", "torch"),
+        benchmark("cuda-attach", "attaching a 4 GB bundle", "cuda_attach"),
+        *tests("vulkan", "suite", "sharing"),
+        Part(
+            "vulkan-bare",
+            "the conformance suite, with no validation layer",
+            (*bare, "launches and 11" if is_rehearsal else "not (test_store or test_channels)"),
+            ("pytest", "vulkan"),
+            "vulkan",
+        ),
+        *tests("cuda", "slang", "isolated"),
+        *tests("vulkan", "rest", "slang", "isolated", "staged", "torch"),
+        benchmark(
+            "vulkan-speed",
+            "allocation, launches and transfers",
+            "vulkan_allocation vulkan_launches queued_launches vulkan_transfers",
+            "wgpu",
+            "glslangValidator",
+        ),
+    ]
