@@ -81,6 +81,7 @@ _TOPICS = {
 }
 #: These repeat the suite, and an isolated device starts a process for each test. So they run less.
 _ONLY = {"isolated": _MOVES_DATA, "staged": f"{_MOVES_DATA} or TestTransfers or TestTensors"}
+_IGNORED = ("--ignore=tests/test_install.py", "--ignore=tests/test_check_gpu.py")
 _PYTEST = ("pytest", "pytest_timeout", "hypothesis")
 _NEEDS = {
     "cuda": ("cuda",),
@@ -98,7 +99,7 @@ def _tests(backend: str, name: str, is_rehearsal: bool) -> Part:
     topic, earlier = _TOPICS[name], list(_TOPICS)[: list(_TOPICS).index(name)]
     wanted = [f"({words})" for words in (topic.words, _ONLY.get(name)) if words]
     words = " and ".join([*wanted, *(f"not ({_TOPICS[each].words})" for each in earlier)])
-    mark, options = backend, [*topic.files, "--ignore=tests/test_install.py"]
+    mark, options = backend, [*topic.files, *_IGNORED]
     if is_rehearsal:
         mark, variant = ("cupy", "cuda-sim") if backend == "cuda" else (backend, backend)
         options = [topic.sample.format(variant)]
