@@ -19,7 +19,7 @@ _STAGERS = (*_COPIERS, "engine.filling", "engine.items", "kernels.signature")
 
 
 def install(setattr, seed):
-    """Put a stand-in under the devices that are opened from now on, and return its `Order`."""
+    """Put a stand-in under the next device to be opened, and no other. Return its `Order`."""
     from hal.engine.staging import copy_array, staged
     from plughal_vulkan import instance, kernels, memory
 
