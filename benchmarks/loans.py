@@ -47,8 +47,10 @@ def race_loans(backend: str, torch_device: str, rounds: int) -> None:
         pipe.recv_bytes()
 
     def check_sent(_: None) -> None:
+        nonlocal sent
         check_equal(sent.cpu().numpy(), _ONES)
-        _finish(sent.zero_())
+        # A new one, since each send of a CUDA tensor leaves a record that lives as long as it does.
+        _finish(sent := torch.zeros_like(sent))
 
     try:
         with hal.open(backend) as device, hal.spawn(_Filler) as worker:
