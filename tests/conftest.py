@@ -107,7 +107,7 @@ def install_backend(tmp_path, monkeypatch):
     site = tmp_path / "site"
     site.mkdir()
     monkeypatch.syspath_prepend(site)
-    monkeypatch.setenv("PYTHONPATH", str(site))
+    monkeypatch.setenv("PYTHONPATH", str(site), prepend=":")
     modules = []
 
     def install(name, reference=None, source=None):
