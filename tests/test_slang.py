@@ -242,12 +242,19 @@ def test_a_missing_compiler_is_named_or_the_python_form_serves(device, monkeypat
     [
         ("y[id.x] = 1;", "index 1,0.. of a buffer or an array of 1,000"),
         ("y[0] = 7 / y[1];", "divided an integer by zero"),
+        ("y[0] = int(y[1] | 1u << 31) / (int(y[2]) - 1);", "divided the least integer by -1"),
     ],
 )
 def test_a_stray_kernel_fails_its_stream_and_not_the_process(device, body, message):
     with pytest.raises(hal.KernelError, match=message):
         run(device, device.kernel(slang=entry(body)), 1024, 1000)
     assert device.full(1, 3).item() == 3
+
+
+@on("shm")
+def test_signed_arithmetic_wraps(device):
+    source = entry("int most = int(y[1]) + 0x7fffffff; y[0] = (most + 1) / 2 + most * 3;")
+    assert run(device, device.kernel(slang=source), 1, 2)[0] == 0x3FFFFFFD
 
 
 @on("shm")

@@ -1,5 +1,5 @@
 // Comes before the C++ that Slang makes. A kernel runs in the user's own process, so a stray index
-// or a division by zero must end the launch, and not the process.
+// or a division that traps must end the launch, and not the process.
 
 #include <setjmp.h>
 #include <stddef.h>
@@ -7,7 +7,7 @@
 
 // As `_Progress` in built.py.
 struct hal_progress { uint64_t next, fault, index, count; };
-enum { HAL_STRAY_INDEX = 1, HAL_STRAY_BYTES, HAL_DIVISION };
+enum { HAL_STRAY_INDEX = 1, HAL_STRAY_BYTES, HAL_DIVISION, HAL_QUOTIENT };
 
 static thread_local jmp_buf hal_way_out;
 static thread_local hal_progress* hal_current;
@@ -18,10 +18,16 @@ static thread_local hal_progress* hal_current;
     longjmp(hal_way_out, 1);
 }
 
-// -fsanitize=integer-divide-by-zero calls this.
-extern "C" void __ubsan_handle_divrem_overflow_abort(void*, void*, void*) {
-    hal_fail(HAL_DIVISION, 0, 0);
+// -fsanitize calls this in place of a division that would trap. The divisor is 0 or -1.
+extern "C" void __ubsan_handle_divrem_overflow(void*, uintptr_t, uintptr_t divisor) {
+    hal_fail(divisor ? HAL_QUOTIENT : HAL_DIVISION, 0, 0);
 }
+
+// Clang 19 also calls these, despite -fwrapv. The result wraps once they return.
+extern "C" void __ubsan_handle_add_overflow(void*, uintptr_t, uintptr_t) {}
+extern "C" void __ubsan_handle_sub_overflow(void*, uintptr_t, uintptr_t) {}
+extern "C" void __ubsan_handle_mul_overflow(void*, uintptr_t, uintptr_t) {}
+extern "C" void __ubsan_handle_negate_overflow(void*, uintptr_t) {}
 
 #define SLANG_BOUND_CHECK(index, count) \
     if ((index) >= (count)) hal_fail(HAL_STRAY_INDEX, index, count);

@@ -25,7 +25,7 @@ from plughal_shm import cores
 _OPTIONS = (
     *("-std=c++17", "-O3", "-march=native", "-shared", "-fPIC", "-fvisibility=hidden", "-w"),
     *("-fwrapv", "-fno-strict-aliasing", "-fno-math-errno", "-fno-exceptions", "-fno-rtti"),
-    *("-fsanitize=integer-divide-by-zero", "-fno-sanitize-recover=all", "-nodefaultlibs"),
+    *("-fsanitize=integer-divide-by-zero,signed-integer-overflow", "-nodefaultlibs"),
     *("-Wl,-Bsymbolic", "-x", "c++", "-", "-lm", "-lc", "-lgcc"),
 )
 #: Waking another thread is worth it for this much work.
@@ -35,6 +35,7 @@ _FAULTS = {
     1: (IndexError, "{} used index {:,} of a buffer or an array of {:,} elements"),
     2: (IndexError, "{} used offset {:,} of a buffer of {:,} bytes"),
     3: (ZeroDivisionError, "{} divided an integer by zero"),
+    4: (OverflowError, "{} divided the least integer by -1"),
 }
 
 
