@@ -241,6 +241,8 @@ def test_a_missing_compiler_is_named_or_the_python_form_serves(device, monkeypat
     ("body", "message"),
     [
         ("y[id.x] = 1;", "index 1,0.. of a buffer or an array of 1,000"),
+        ("uint3 v = 1; v[y[1] + 3] = 2; y[0] = v.x;", "index 3 of .* 3 elements"),
+        ("float2x4 m = 1; m[y[1] + 2][0] = 2; y[0] = uint(m[0][0]);", "index 2 of .* 2 elements"),
         ("y[0] = 7 / y[1];", "divided an integer by zero"),
         ("y[0] = int(y[1] | 1u << 31) / (int(y[2]) - 1);", "divided the least integer by -1"),
     ],

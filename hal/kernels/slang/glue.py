@@ -7,6 +7,10 @@ from hal.kernels.slang.parameters import Block, Parameters
 from hal.plugin import Interface
 
 _GLOBALS = re.compile(r'extern "C" __constant__ (\w+) SLANG_globalParams;')
+#: The prelude's subscripts of vectors and of matrices, which it leaves unchecked.
+_SUBSCRIPT = re.compile(
+    r"operator\[\]\(size_t index\)(?: const)? \{(?= return (?:(rows)|index == 0|\*\(\(T\*\)))"
+)
 #: The types for which the CUDA needs a header.
 _TYPES = {"HALF": "__half", "BF16": "__nv_bfloat16", "FP8": "__nv_fp8"}
 
@@ -14,6 +18,7 @@ _TYPES = {"HALF": "__half", "BF16": "__nv_bfloat16", "FP8": "__nv_fp8"}
 def _cpp(code: str, parameters: Parameters, interface: Interface) -> str:
     # They are not exported, so that they are compiled once, inside `hal_main`.
     code = re.sub(r"^SLANG_PRELUDE_EXPORT\n(?=void)", "static inline\n", code, flags=re.M)
+    code = _SUBSCRIPT.sub(_with_check, code)
     blocks = [f"alignas(16) char {each};" for each in _declarators(parameters, parameters.blocks)]
     unpacking = [
         line for block in parameters.blocks for line in _unpack(parameters, interface, block)
@@ -27,6 +32,11 @@ void hal_main(const char* given, uint32_t first, uint32_t stop, uint32_t y, uint
     {_function(code)}(&groups, hal_block_1, hal_block_0);
 }}
 """
+
+
+def _with_check(subscript: re.Match[str]) -> str:
+    count = "ROWS" if subscript[1] else "sizeof(*this) / sizeof(T)"
+    return f"{subscript[0]} SLANG_BOUND_CHECK_FIXED_ARRAY(index, {count});"
 
 
 def _cuda(code: str, parameters: Parameters, interface: Interface) -> str:
