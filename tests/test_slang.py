@@ -120,6 +120,37 @@ def test_every_kind_of_parameter_arrives(device):
 
 
 @runs
+def test_column_major_matrices_and_vectors_of_bools_arrive(device):
+    kernel = device.kernel(
+        slang="""
+        struct Pose { column_major float2x3 m[2]; float2x2 r; };
+        ConstantBuffer<Pose> pose;
+        [shader("compute")] [numthreads(1, 1, 1)]
+        void go(RWStructuredBuffer<uint> y, uniform column_major float3x2 n, uniform bool2 b,
+                uniform double d) {
+            y[0] = uint(pose.m[1][0][2]); y[1] = uint(pose.r[0][1]); y[2] = uint(n[1][0]);
+            y[3] = b.y ? uint(d) : 0;
+        }"""
+    )
+    m, n = np.arange(12).reshape(2, 2, 3), np.arange(6).reshape(3, 2)
+    scalars = {"m": m, "r": [[1, 2], [3, 4]], "n": n, "b": (False, True), "d": 7}
+    assert run(device, kernel, 1, 4, scalars=scalars) == [m[1, 0, 2], 2, n[1, 0], 7]
+
+
+@on("vulkan")
+def test_uniform_data_that_a_launch_would_misplace_is_refused(device):
+    pushed = "[[vk::push_constant]] ConstantBuffer<P>"
+    for declarations, message in {
+        f"struct P {{ uint a; [[vk::offset(16)]] uint b; }}; {pushed} p;": r"'p\.b' is not where",
+        f"struct P {{ uint b; }}; {pushed} p; {pushed} q;": "two blocks of push constants",
+        "cbuffer p { uint a: packoffset(c1); uint b; }": r"'p\.b' is not where",
+    }.items():
+        body = "y[0] = b;" if "cbuffer" in declarations else "y[0] = p.b;"
+        with pytest.raises(ValueError, match=message):
+            device.kernel(slang=entry(body, declarations))
+
+
+@runs
 def test_every_invocation_runs_once(device):
     source = entry(
         "counts[(id.z * 10 + id.y) * 400 + id.x].add(1);",
@@ -186,6 +217,9 @@ def test_a_struct_that_cuda_would_pad_is_refused(device):
     for fields in ("float a; float4 b;", "float4 b; float a;", "half3 h;"):
         with pytest.raises(ValueError, match="would not lie here as they do in C"):
             device.kernel(slang=entry("", f"struct S {{ {fields} }}; StructuredBuffer<S> s;"))
+    source = entry("", "struct S { float z; column_major float2x3 m; };")
+    with pytest.raises(ValueError, match=r"column_major matrix 's\.m'"):
+        device.kernel(slang=source.replace("> y)", "> y, uniform S s)"))
 
 
 @runs

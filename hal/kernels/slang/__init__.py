@@ -23,7 +23,8 @@ def build(
     """
     library = compiler.find_library()
     source, constants = with_constants(source, given)
-    key = KernelCache.identity_of(library), compiler.OPTIONS, target, entry, is_entry_shared
+    tool = KernelCache.identity_of(library), compiler.OPTIONS, compiler.REPORT_VERSION
+    key = tool, target, entry, is_entry_shared
 
     def make() -> bytes:
         report, code = compiler.compile_source(source, target, entry, is_entry_shared)

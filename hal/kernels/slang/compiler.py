@@ -19,7 +19,9 @@ OPTIONS = {
     "spirv": ("-profile", "spirv_1_5", "-O0", "-fvk-use-c-layout", "-fvk-use-entrypoint-name"),
     None: ("-matrix-layout-row-major",),
 }
-_SLANG, _COMPUTE, _SPIRV_DIRECTLY = 1, 6, 1 << 10
+#: Reports are cached, so this changes with what is added to them.
+REPORT_VERSION = 2
+_SLANG, _COMPUTE, _SPIRV_DIRECTLY, _COLUMN_MAJOR = 1, 6, 1 << 10, 2
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "spCreateSession": (c_void_p, c_void_p),
     "spCreateCompileRequest": (c_void_p, c_void_p),
@@ -36,6 +38,13 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "spGetEntryPointCode": (c_void_p, c_void_p, c_int, c_void_p),
     "spGetReflection": (c_void_p, c_void_p),
     "spReflection_ToJson": (c_int, c_void_p, c_void_p, c_void_p),
+    "spReflection_GetParameterByIndex": (c_void_p, c_void_p, c_uint),
+    "spReflection_getEntryPointByIndex": (c_void_p, c_void_p, c_size_t),
+    "spReflectionEntryPoint_getParameterByIndex": (c_void_p, c_void_p, c_uint),
+    "spReflectionVariableLayout_GetTypeLayout": (c_void_p, c_void_p),
+    "spReflectionTypeLayout_GetFieldByIndex": (c_void_p, c_void_p, c_uint),
+    "spReflectionTypeLayout_GetElementTypeLayout": (c_void_p, c_void_p),
+    "spReflectionTypeLayout_GetMatrixLayoutMode": (c_int, c_void_p),
 }
 _LANGUAGES = {"spirv": "SPIR-V", "cpp": "C++", "cuda": "CUDA"}
 _NOWHERE = "/dev/null/"
@@ -101,7 +110,8 @@ def _generate(source: Source, target: str, entry: str) -> tuple[dict[str, Any], 
         size = c_size_t()
         address = _library()[0].spGetEntryPointCode(request, 0, ctypes.byref(size))
         code = ctypes.string_at(address, size.value)
-        return _report(request), code if target == "spirv" else code.replace(_NOWHERE.encode(), b"")
+        _mark_matrices(report := _report(request), request)
+        return report, code if target == "spirv" else code.replace(_NOWHERE.encode(), b"")
 
 
 @contextlib.contextmanager
@@ -145,6 +155,30 @@ def _report(request: int) -> dict[str, Any]:
         return report
     finally:
         release(blob)
+
+
+def _mark_matrices(report: dict[str, Any], request: int) -> None:
+    """Add "isColumnMajor" to each matrix among the uniform data, which the report leaves out."""
+    slang = _library()[0]
+
+    def mark_each(variables: list[dict[str, Any]], find: Any, owner: int) -> None:
+        for index, each in enumerate(variables):
+            mark(each["type"], slang.spReflectionVariableLayout_GetTypeLayout(find(owner, index)))
+
+    def mark(kind: dict[str, Any], layout: int) -> None:
+        if kind["kind"] == "matrix":
+            mode = slang.spReflectionTypeLayout_GetMatrixLayoutMode(layout)
+            kind["isColumnMajor"] = mode == _COLUMN_MAJOR
+        elif kind["kind"] == "struct":
+            mark_each(kind["fields"], slang.spReflectionTypeLayout_GetFieldByIndex, layout)
+        elif inner := kind.get("elementVarLayout", {}).get("type") or kind.get("elementType"):
+            mark(inner, slang.spReflectionTypeLayout_GetElementTypeLayout(layout))
+
+    program = slang.spGetReflection(request)
+    point = slang.spReflection_getEntryPointByIndex(program, 0)
+    own = report["entryPoints"][0].get("parameters", [])
+    mark_each(report.get("parameters", []), slang.spReflection_GetParameterByIndex, program)
+    mark_each(own, slang.spReflectionEntryPoint_getParameterByIndex, point)
 
 
 @functools.cache

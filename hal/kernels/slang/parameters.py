@@ -79,7 +79,14 @@ class Parameters:
         self._add(variable["type"], block, at, name, root, "pushConstantBuffer" in bindings)
 
     def _add(self, kind: _Json, block: Block, at: int, name: str, root: str, pushed: bool) -> None:
-        if (numbers := self._numbers(kind)) is not None:
+        # A CUDA function's own parameters lie row by row, whatever the report says of them.
+        is_by_rows = self._target == "cuda" and block is self.own
+        if (numbers := self._numbers(kind, is_by_rows)) is not None:
+            if is_by_rows and "." in name and _is_column_major(kind):
+                raise ValueError(
+                    f"On CUDA, the column_major matrix {name!r} cannot be in a struct that is a "
+                    "parameter of the entry point. Put the struct in a ConstantBuffer."
+                )
             dtype, offsets = numbers
             flat = tuple((at + offsets).ravel().tolist())
             block.scalars.append(Scalar(name=name, dtype=dtype, shape=offsets.shape, offsets=flat))
@@ -99,20 +106,22 @@ class Parameters:
             block.buffers.append((at, resource := self._resource(kind, name, root)))
             self.all.append(resource)
 
-    def _numbers(self, kind: _Json) -> tuple[np.dtype[Any], Any] | None:
+    def _numbers(self, kind: _Json, is_by_rows: bool) -> tuple[np.dtype[Any], Any] | None:
         """The dtype and the offsets of a number, a vector, a matrix or an array of those."""
         if kind["kind"] == "scalar":
             return np.dtype(kind["scalarType"]), np.array(0)
         if kind["kind"] not in ("vector", "matrix", "array"):
             return None
-        if (inner := self._numbers(kind["elementType"])) is None:
+        if (inner := self._numbers(kind["elementType"], is_by_rows)) is None:
             return None
         dtype, offsets = inner
-        step = 4 if dtype.kind == "b" and self._target == "spirv" else dtype.itemsize
+        step = dtype.itemsize
         if kind["kind"] == "matrix":
-            shape = kind["rowCount"], kind["columnCount"]
-            width = self._padded(dtype, shape[1])
-            return dtype, step * np.arange(shape[0] * width).reshape(-1, width)[:, : shape[1]]
+            way = -1 if kind["isColumnMajor"] and not is_by_rows else 1
+            count, length = (kind["rowCount"], kind["columnCount"])[::way]
+            width = self._padded(dtype, length)
+            stored = step * np.arange(count * width).reshape(-1, width)[:, :length]
+            return dtype, stored if way == 1 else stored.T
         steps = kind.get("uniformStride", step) * np.arange(kind["elementCount"])
         return dtype, np.add.outer(steps, offsets)
 
@@ -182,6 +191,12 @@ class Parameters:
 def _bindings(variable: _Json) -> dict[str, _Json]:
     listed = variable.get("bindings") or filter(None, [variable.get("binding")])
     return {each["kind"]: each for each in listed}
+
+
+def _is_column_major(kind: _Json) -> bool:
+    if kind["kind"] == "array":
+        return _is_column_major(kind["elementType"])
+    return bool(kind.get("isColumnMajor"))
 
 
 def _has_resource(kind: _Json) -> bool:
