@@ -238,6 +238,25 @@ def test_files_modules_macros_and_entry_points(device, tmp_path):
         device.kernel(slang=path, **options)
 
 
+@on("vulkan")
+@pytest.mark.parametrize(
+    "mention",
+    [
+        "import numbers /* of ours */;",
+        "__import numbers;",
+        "#define MODULE numbers\nimport MODULE;",
+        "import GIVEN;",
+        '#include /* ours */ "numbers.slang"',
+        '#include \\\n"numbers.slang"',
+    ],
+)
+def test_an_edit_is_seen_however_the_file_is_named(device, tmp_path, mention):
+    options = {"include": tmp_path, "defines": {"GIVEN": "numbers"}}
+    for value in (5, 6):
+        (tmp_path / "numbers.slang").write_text(f"public uint f() {{ return {value}; }}")
+        assert run(device, device.kernel(slang=entry("y[0] = f();", mention), **options)) == [value]
+
+
 BARRIER = entry(
     "s[id.x] = id.x + K; GroupMemoryBarrierWithGroupSync(); y[id.x] = s[3 - id.x];",
     "groupshared uint s[4]; [vk::constant_id(0)] const uint K = 0;",
@@ -308,11 +327,12 @@ def test_a_long_launch_uses_every_core_even_after_a_fork(device):
 
 @on("shm")
 def test_a_new_process_loads_no_compiler_for_a_cached_kernel(device):
-    device.kernel(slang=SAXPY)
+    source = f"// Nothing to import, or to #include.\n{SAXPY}"
+    device.kernel(slang=source)
     run_python(f"""
         import subprocess
         subprocess.run = None
-        hal.open("shm").kernel(slang={SAXPY!r})
+        hal.open("shm").kernel(slang={source!r})
         assert "libslang" not in open("/proc/self/maps").read()
     """)
 

@@ -15,13 +15,15 @@ _log = logging.getLogger("hal.kernels")
 _DIGEST_BYTES = 32
 _MOST_BYTES = 512 << 20
 _KEY = re.compile("[0-9a-f]{64}")
-#: An included file, a module that Slang imports, or else an include that a macro names.
+#: A comment, or else a literal that may seem to hold one.
+_COMMENT = re.compile(rb"""//[^\n]* | /\*.*?\*/ | " (?:\\.|[^"\n])* " | ' \\?. '""", re.X | re.S)
+#: An included file, a module that Slang imports, or else one that is named in some other way.
 _MENTION = re.compile(
-    rb"""(?: \#\s*include | \b__has_include\s*\( | \bimport | \b__include ) \s* ["<]([^">\n]+)[">]
-    | \b(?: import | __include ) \s+ ([\w.]+) \s* ;
-    | ^[ \t]* \#\s*include \s+ \w""",
-    re.X | re.M,
+    rb"""(?: \#\s*include (?:_next)? | __has_include(?=\s*\() | import | __include ) \b
+    (?: [\s(]* ["<]([^">\n]+)[">] | \s+ ([\w.]+) \s* ; )?""",
+    re.X,
 )
+_DEFINITION = re.compile(rb"\#\s*define\s+(\w+)")
 
 
 class KernelCache:
@@ -98,11 +100,16 @@ def files_of(source: Source) -> dict[str, bytes] | None:
     """Each file that it may include, under any macros, or None if only a compiler can tell."""
     found: dict[str, bytes] = {}
     pending = [(source.text.encode(errors="replace"), source.include)]
+    macros = {name.encode() for name, _ in source.macros}
+    modules: set[bytes] = set()
     while pending:
         text, folders = pending.pop()
+        text = _without_comments(text)
+        macros.update(_DEFINITION.findall(text))
         for mention in _MENTION.finditer(text):
             if mention.lastindex is None:
                 return None
+            modules.update((mention[2] or b"").split(b"."))
             for path in _candidates(mention, folders):
                 if (real := os.path.realpath(path)) not in found and os.path.isfile(real):
                     with contextlib.suppress(OSError):  # which the compiler reports
@@ -110,7 +117,13 @@ def files_of(source: Source) -> dict[str, bytes] | None:
                         # Some compilers look beside each file on the way to this one.
                         beside = os.path.dirname(path), *folders
                         pending.append((found[real], tuple(dict.fromkeys(beside))))
-    return found
+    return None if modules & macros else found
+
+
+def _without_comments(text: bytes) -> bytes:
+    """With continued lines joined, as a preprocessor has it."""
+    joined = text.replace(b"\\\r\n", b"").replace(b"\\\n", b"")
+    return _COMMENT.sub(lambda each: b" " if each[0].startswith(b"/") else each[0], joined)
 
 
 def _candidates(mention: re.Match[bytes], folders: tuple[str, ...]) -> Iterator[str]:
