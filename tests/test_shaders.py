@@ -219,6 +219,17 @@ def test_errors_have_the_users_file_and_line(device, project):
         device.kernel(glsl=path, include="nowhere")
 
 
+@pytest.mark.parametrize(
+    "start", ["/* It was\n#version 430\n*/\n#version 450", "#version 450 /* since\nMay */"]
+)
+def test_comments_around_the_version_leave_includes_and_lines_alone(device, project, start):
+    path, options = project
+    path.write_text(text := path.read_text().replace("#version 450", start))
+    assert run(device, device.kernel(glsl=path, **options), 1) == [3]
+    with pytest.raises(ValueError, match=rf"main.comp:{len(text.splitlines())}: 'SCALE'"):
+        device.kernel(glsl=path, include=options["include"], defines={"T": "float"})
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "cp1252", "utf-16"])
 def test_a_file_as_windows_saves_it(device, project, encoding):
     path, options = project

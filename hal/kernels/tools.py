@@ -11,7 +11,9 @@ from pathlib import Path
 from hal.errors import BackendUnavailableError
 from hal.plugin import KernelCache, Source
 
-_VERSION = re.compile(r"^[ \t]*#[ \t]*version\b.*", re.M)
+_COMMENT = r"//[^\n]*|/\*.*?\*/"
+#: A shader up to the end of its #version line. Only comments can come before that.
+_VERSION = re.compile(rf"(?:\s|{_COMMENT})*+#[ \t]*version\b(?:{_COMMENT}|[^\n])*+", re.S)
 
 
 def find_compiler() -> str | None:
@@ -31,7 +33,7 @@ def compile_glsl(source: Source) -> bytes:
 
 def _compile(compiler: str, source: Source) -> bytes:
     text = source.text
-    if "include" in text and (version := _VERSION.search(text)):
+    if "include" in text and (version := _VERSION.match(text)):
         # glslc, for which most shaders are written, turns this on by itself.
         line = text.count("\n", 0, version.end()) + 2
         switch = f"\n#extension GL_GOOGLE_include_directive : enable\n#line {line}"
