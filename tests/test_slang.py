@@ -198,6 +198,24 @@ def test_what_cannot_be_compiled_or_bound_is_refused_even_with_a_python_form(dev
         device.kernel(slang=entry("", "[vk::constant_id(0)] const int K = 1;"), constants={"k": 1})
 
 
+@on("vulkan")
+def test_constants_are_found_however_they_are_declared(device):
+    declarations = """
+        [[vk::constant_id(0)]] static const uint A = 0;
+        layout(constant_id = 1) const uint B = 0;
+        [vk::constant_id(2)] // the third
+        public const uint C = 0;
+        extern const static uint D;
+        extern static const uint E = max(0, 1), F = 6;
+        static const uint PLAIN = 0;"""
+    body = " ".join(f"y[{index}] = {name};" for index, name in enumerate("ABCDEF"))
+    source, constants = entry(body, declarations), {"A": 1, 1: 2, "C": 3, "D": 4, "E": 5}
+    kernel = device.kernel(slang=source, constants=constants)
+    assert run(device, kernel, 1, 6) == [1, 2, 3, 4, 5, 6]
+    with pytest.raises(ValueError, match=r"made macros of \['PLAIN'\]"):
+        device.kernel(slang=source, constants={**constants, "PLAIN": 1})
+
+
 @on("cuda-sim", "cuda")
 def test_an_entry_points_own_block_holds_a_slice_that_is_misaligned_for_its_vectors(device):
     kernel = device.kernel(

@@ -27,7 +27,15 @@ def build(
     key = tool, target, entry, is_entry_shared
 
     def make() -> bytes:
-        report, code = compiler.compile_source(source, target, entry, is_entry_shared)
+        try:
+            report, code = compiler.compile_source(source, target, entry, is_entry_shared)
+        except ValueError as error:
+            if macros := [name for name, _ in source.macros if name in given]:
+                error.add_note(
+                    f"constants= made macros of {macros}, since the file declares no "
+                    "specialization constant or `extern static const` of such a name."
+                )
+            raise
         return json.dumps(report).encode() + b"\n" + code
 
     report, _, code = KernelCache("slang").get(key, make, source).partition(b"\n")

@@ -10,12 +10,16 @@ from hal.kernels.constants import Given, literal, unknown, values_for
 from hal.plugin import Constant, Source
 from hal.plugin.cache import files_of, is_mentioned
 
+_COMMENT = r"//[^\n]* | /\*.*?\*/"
 _DECLARATION = re.compile(
-    r"""//[^\n]* | /\*.*?\*/
-    | (?: \[+ \s* (?: vk(?:::|_)constant_id \s* \( \s* (?P<id>\d+) \s* \)
-                    | (?:vk::)?[Ss]pecialization_?[Cc]onstant ) \s* \]+ \s* (?:const\s+)?
-        | \b extern \s+ static \s+ const \s+ )
-      (?P<type>\w+) \s+ (?P<name>\w+) \s* (?: = \s* (?P<default>[^;]+) )? ;""",
+    rf"""{_COMMENT}
+    | (?: (?: \[+ \s* vk(?:::|_) | \b layout \s* \( \s* ) constant_id \s* [(=] \s* (?P<id>\d+)
+            \s* \) \s* \]*
+        | \[+ \s* (?:vk::)?[Ss]pecialization_?[Cc]onstant \s* \]+
+        | \b extern (?= \s+ (?: static \s+ const | const \s+ static ) \b ) )
+      (?: \s | {_COMMENT} | static\b | const\b | (?P<access>public|internal|private)\b )*+
+      (?P<type>\w+) \s+ (?P<name>\w+) \s* (?: = \s* (?P<default>[^;]+?) )?
+      (?P<others> , \s* \w+ \s* = [^=;] [^;]* )? ;""",
     re.X | re.S,
 )
 _TYPES = {"int": "i4", "uint": "u4", "half": "f2", "float": "f4", "double": "f8", "bool": "?"}
@@ -44,7 +48,8 @@ def with_constants(source: Source, given: Given) -> tuple[Source, tuple[Constant
         if value is None and match["default"] is None:
             raise ValueError(f"The constant {constant.name} has no default. Give it in constants=.")
         written = match["default"] if value is None else _typed(constant, value)
-        static = f"static const {match['type']} {constant.name} = {written};"
+        access, others = match["access"] or "", match["others"] or ""
+        static = f"{access} static const {match['type']} {constant.name} = {written}{others};"
         lines = "\n" * (match[0].count("\n") - static.count("\n"))  # so that errors keep theirs
         text = text[: match.start()] + static + lines + text[match.end() :]
     constants = tuple(
