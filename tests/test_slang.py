@@ -194,6 +194,8 @@ def test_what_cannot_be_compiled_or_bound_is_refused_even_with_a_python_form(dev
     }.items():
         with pytest.raises(ValueError, match=message):
             device.kernel(slang=source, python=print)
+    with pytest.raises(ValueError, match=r"cannot have parameters, as f\(x\)"):
+        device.kernel(slang=entry("y[0] = f(1);"), defines={"f(x)": "x"})
     with pytest.raises(ValueError, match=r"no constant 'k'.*Did you mean 'K'"):
         device.kernel(slang=entry("", "[vk::constant_id(0)] const int K = 1;"), constants={"k": 1})
 

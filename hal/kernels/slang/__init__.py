@@ -22,6 +22,12 @@ def build(
     With `is_entry_shared`, `entry` may be meant for another form of the kernel.
     """
     library = compiler.find_library()
+    for name, _ in source.macros:
+        if "(" in name:  # the compiler would ignore it
+            raise ValueError(
+                f"Slang's defines= cannot have parameters, as {name} does. "
+                "Write that macro in the source, or in a file that it includes."
+            )
     source, constants = with_constants(source, given)
     tool = KernelCache.identity_of(library), compiler.OPTIONS, compiler.REPORT_VERSION
     key = tool, target, entry, is_entry_shared
