@@ -135,6 +135,9 @@ def test_a_backend_with_no_hal_open_is_not_given_the_hosts_abilities(install_bac
     with hal.open("disk") as device:
         assert (device.features, device.limits.item_types) == (set(), set())
         assert device.put(np.eye(2, 3)).T.astype("i4").numpy().tolist() == [[1, 0], [0, 1], [0, 0]]
+        assert np.from_dlpack(device.full(2, 7), device="cpu").tolist() == [7, 7]
+        with pytest.raises(BufferError, match="no other library can use"):
+            np.from_dlpack(device.full(2, 7))
 
 
 def test_a_wrapper_sees_every_hook(install_backend):

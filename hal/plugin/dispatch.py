@@ -83,6 +83,8 @@ class Hooks(HookSpecs):
         features, item_types = limits.features, limits.item_types
         if not self._has_own_limits:  # they are the host backend's
             features = item_types = frozenset()
+            if "hal_borrow" not in self.present:
+                limits = dataclasses.replace(limits, dlpack_device=None)
         if "hal_dispatch" not in self.present:
             features -= {"indirect_launch", "dynamic_shared_memory"}
         if "hal_copy_items" not in self.present:
