@@ -191,7 +191,8 @@ class Tensor(DeviceArray[View]):
 
     def transpose(self, *axes: Any) -> "Tensor":
         """Return the same memory with its axes in this order, or else in reverse, as NumPy does."""
-        given = axes[0] if len(axes) == 1 and not isinstance(axes[0], int) else axes or None
+        is_listed = len(axes) == 1 and not isinstance(axes[0], int | np.integer)
+        given = axes[0] if is_listed else axes or None
         return Tensor(self._device, transposed(self._inner, given))
 
     def reshape(self, shape: int | Shape) -> "Tensor":

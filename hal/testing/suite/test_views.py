@@ -135,6 +135,7 @@ def test_small_conveniences(device):
     full = device.full((2, 3), 2.5, "f4")
     assert_same(full.numpy(), np.full((2, 3), 2.5, "f4"))
     assert device.full(2, True).dtype == bool
+    assert full[0].transpose(*np.argsort([5])).shape == (3,)
     assert (full[1, 2].item(), type(device.full(1, 3).item())) == (2.5, int)
     like = device.empty_like(full.copy("F"), "i1")
     assert (like.shape, like.dtype, like.strides) == ((2, 3), np.int8, (1, 2))
