@@ -296,7 +296,13 @@ def test_the_integer_dot_product_is_on_where_the_device_has_it(device):
         f"#extension GL_EXT_integer_dot_product : require\n{OUT}",
         "y[0] = dotPacked4x8EXT(0x01020304 + int(y[0]), 0x01010101);",
     )
-    assert run(device, device.kernel(glsl=source), 1) == [10]
+    try:
+        kernel = device.kernel(glsl=source)
+    except ValueError as error:
+        if "extension not supported: GL_EXT_integer_dot_product" not in str(error):
+            raise
+        pytest.skip("this glslang is too old for GL_EXT_integer_dot_product, as Debian 12's is")
+    assert run(device, kernel, 1) == [10]
 
 
 def test_the_packaged_module_was_built_from_the_packaged_source(backend):
