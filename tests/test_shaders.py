@@ -276,6 +276,27 @@ def test_a_copy_for_alignment_and_an_unseen_order_are_logged_once(device, caplog
     assert "order=" in second
 
 
+def test_one_view_is_copied_into_each_order_that_is_declared(device):
+    buffers = "".join(
+        f"layout(binding = {at}) ACCESS buffer {name.upper()} {{ float {name}[]; }};"
+        for at, name in ((1, "rows"), (2, "columns"))
+    )
+    options = {"glsl": shader(OUT + buffers, "y[0] = rows[1]; y[1] = columns[1];")}
+    options["order"] = {"rows": "C", "columns": "F"}
+    view = device.put(np.arange(12, dtype="f4").reshape(3, 4))[:, ::2]
+    kernel = device.kernel(**options, defines={"ACCESS": "readonly"})
+    assert run(device, kernel, 2, reads=[view, view]) == [2, 4]
+    kernel = device.kernel(**options, defines={"ACCESS": "coherent"})
+    with pytest.raises(ValueError, match="overlap"):
+        device.stream().launch(kernel, 1, writes=[device.zeros(2, "f4"), view, view])
+
+
+def test_a_transposed_slice_that_is_misaligned_is_written_in_its_declared_order(device):
+    kernel, y = device.kernel(glsl=shader(OUT, "y[1] = 5;"), order="F"), device.zeros((3, 3), "f4")
+    device.stream().launch(kernel, 1, writes=y[1:].T)
+    assert y.numpy().tolist() == [[0, 0, 0], [0, 5, 0], [0, 0, 0]]
+
+
 def test_a_validator_that_knows_fewer_languages_does_not_refuse_a_module(device):
     words = np.frombuffer(tools.compile_glsl(Source(text=shader(OUT, "y[0] = 1;"), name="k")), "u4")
     code = words.tobytes().replace(*(struct.pack("3I", 3 << 16 | 3, n, 450) for n in (2, 99)))

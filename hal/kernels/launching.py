@@ -117,6 +117,7 @@ def launch(
         order = None
         if view.arrangement is not None or kernel.order is not None:
             view, order = fitting.in_order(kernel, view, index, read_count)
+            views[index] = view
         if span is None:
             span = engine.allocate(1, "storage").whole()
         elif (
