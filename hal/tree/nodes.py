@@ -14,11 +14,11 @@ _MOST_HINTS = 1000
 
 
 def descend(
-    node: Node, path: Sequence[str | int], label: str, keys_of: Callable[[Node, int, int], Any]
+    node: Node, path: Sequence[str | int], label: str, make: Callable[[Node, int, int], Any]
 ) -> tuple[Node, int, int]:
     """The node to which keys, indices and fields lead, and how many arrays and values precede it.
 
-    `keys_of` is given the same for the list that has a dict's unusual keys, and makes that list.
+    `make` is given the same for any node whose contents are needed on the way, and builds it.
     """
     arrays = values = 0
     for key in path:
@@ -26,12 +26,12 @@ def descend(
             raise NotFoundError(f"{label} is {_sketch(node)}, so it has no {key!r}.")
         kind, keys, children = node
         if isinstance(kind, type) and issubclass(kind, Pairs):
-            keys = keys_of(children[0], arrays, values)
+            keys = make(children[0], arrays, values)
             arrays += count_leaves(children[:1], ARRAY)
             values += count_leaves(children[:1], VALUE)
             node = kind, keys, children = DICT, keys, children[1][2]
         elif isinstance(kind, type) and issubclass(kind, StandIn):
-            what = "object" if kind is Pickled else kind.__name__
+            what = type(make(node, arrays, values)).__name__
             raise NotFoundError(f"{label} is one {what}, so it has no {key!r}.")
         known: Sequence[Any] = range(len(children)) if keys is None else keys
         if key not in known:

@@ -19,6 +19,7 @@ from hal._native.terms import (
     Node,
     check_metadata,
 )
+from hal.errors import NotFoundError
 from hal.tree.arrays import to_torch
 from hal.tree.flatten import Flat
 from hal.tree.nodes import count_leaves, descend
@@ -56,13 +57,13 @@ class Outline:
             own = values[first_value : first_value + count_leaves([node], VALUE)]
             return Outline(node, [places[index] for index in indices]), list(places), own
 
-        def keys_of(*place: Any) -> Any:
+        def make(*place: Any) -> Any:
             outline, picks, own = cut(*place)
             if arrays is None and picks:
-                raise TypeError(f"{label} has keys that hold arrays. Attach the whole tree.")
+                raise NotFoundError(f"{label}: no key leads into an object. Attach all of it.")
             return outline.build([arrays[index] for index in picks] if arrays else [], own)
 
-        return cut(*descend(self.node, path, label, keys_of))
+        return cut(*descend(self.node, path, label, make))
 
 
 def encode_outline(flat: Flat) -> tuple[bytes, set[str]]:

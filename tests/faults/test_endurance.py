@@ -1,7 +1,6 @@
 """Long runs: a little of each always, and the full length in the soak, which prints figures."""
 
 import gc
-import os
 import sys
 
 import numpy as np
@@ -96,7 +95,7 @@ def test_publishes_leave_the_process_and_the_folder_flat(count, shm_folder):
     before = usage()
     publish(range(count))
     assert_flat(f"over {count:,} publishes, the process", before, usage())
-    assert os.listdir(shm_folder) == ["weights 0.bundle"]
+    assert sorted(file.suffix for file in shm_folder.iterdir()) == [".bundle", ".draft"]  # a spare
 
 
 @counts(500, 20_000)

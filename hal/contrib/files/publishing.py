@@ -62,7 +62,7 @@ def publish_path(
     replace: bool,
     persist: bool,
     metadata: bool,
-    device: "Device | None",
+    device: "Device | None" = None,
     progress: Progress = lambda done, total: None,
 ) -> Published:
     """Like `publish_file`, once the name has been checked and the file has been located."""
