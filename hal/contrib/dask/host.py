@@ -90,6 +90,8 @@ async def _receive(listing: Listing, chunks: AsyncIterator[Bytes], replace: bool
             hooks.hal_write(draft, offset, [chunk])
             offset += len(chunk)
         hooks.hal_commit(draft, False)
+        if replace:
+            hooks.hal_collect()  # or the old version would stay in memory, as a spare
     except BaseException:
         hooks.hal_release(draft)
         raise
