@@ -4,11 +4,11 @@ import contextlib
 from collections import deque
 from typing import Any
 
+from hal._pids import mention
 from hal._waiting import poll
 from hal.errors import NotFoundError
 from hal.ipc.wire import dials
 from hal.ipc.wire.board import STARTING, Board, Terms, key_of
-from hal.ipc.wire.pids import mention
 from hal.ipc.wire.signposts import listed_pid, refuse_other_host
 from hal.plugin.discovery import host_hooks
 

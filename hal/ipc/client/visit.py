@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 
+from hal._pids import mention
 from hal._waiting import poll
 from hal.errors import HalError, WorkerDiedError
 from hal.ipc.client.dispatcher import Dispatcher
@@ -13,7 +14,6 @@ from hal.ipc.client.supervisor import Supervisor, start_all
 from hal.ipc.client.team import Team
 from hal.ipc.client.visitor import Visitor
 from hal.ipc.wire.board import Board
-from hal.ipc.wire.pids import mention
 
 
 class Visit(Team):

@@ -5,6 +5,7 @@ import copy
 import time
 from typing import Protocol
 
+from hal._pids import mention
 from hal.errors import CallTimeoutError, ClosedError, ConfigError, HalError, WorkerDiedError
 from hal.ipc.client import deadlines, upkeep
 from hal.ipc.client.dispatcher import Dispatcher
@@ -15,7 +16,6 @@ from hal.ipc.references.carrier import ReferenceLink
 from hal.ipc.wire import dials
 from hal.ipc.wire.board import STOPPING
 from hal.ipc.wire.link import failed
-from hal.ipc.wire.pids import mention
 from hal.ipc.wire.signals import FULL, HAS_REPLICAS, OUT_OF_DESCRIPTORS, PING, STOPPED
 from hal.plugin.discovery import host_hooks
 from hal.tree.messages import pack

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from hal._native import Words
+from hal._pids import namespace_of, seen_from_here
 from hal._waiting import poll
 from hal.errors import AlreadyExistsError, ConfigError, CorruptDataError, OutOfMemoryError
-from hal.ipc.wire import dials, pids
+from hal.ipc.wire import dials
 from hal.ipc.wire.gauge import Gauge
 from hal.ipc.wire.signals import VERSION
 from hal.plugin import Bytes, Export, HookSpecs
@@ -168,11 +169,11 @@ class Board:
         return not (is_same and self._is_seated(seat))
 
     def shares_process_ids(self) -> bool:
-        return self._words.get(_NAMESPACE) == pids.namespace_of()
+        return self._words.get(_NAMESPACE) == namespace_of()
 
     def pid_here(self, pid: float) -> int | None:
         """Our id for one of the service's processes. None if its namespace is out of sight."""
-        return pids.seen_from_here(int(pid), int(self._words.get(_NAMESPACE)))
+        return seen_from_here(int(pid), int(self._words.get(_NAMESPACE)))
 
     def sweep(self) -> None:
         """Forget the calls of clients that have died, or that are stopped and read no replies."""
@@ -263,7 +264,7 @@ def note_death(gauge: Gauge) -> None:
 
 def _blank(terms: Terms) -> Bytes:
     words = np.zeros(_base(terms, max(terms.replicas, 1)))
-    words[_VERSION], words[_NAMESPACE] = VERSION, pids.namespace_of()
+    words[_VERSION], words[_NAMESPACE] = VERSION, namespace_of()
     words[_TERMS : _TERMS + len(terms)] = terms
     return words.view(np.uint8)
 

@@ -7,8 +7,8 @@ its *signpost*, to which nobody connects.
 import contextlib
 from dataclasses import replace
 
+from hal._pids import mention
 from hal.errors import ConfigError, HalError
-from hal.ipc.wire.pids import mention
 from hal.plugin import BundleInfo
 from hal.plugin.discovery import default_host_hooks, host_hooks, host_in_use
 

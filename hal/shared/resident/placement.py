@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from hal._pids import namespace_of
 from hal.errors import CorruptDataError, NotFoundError
 from hal.plugin import Bytes, Mark
 from hal.plugin.discovery import host_hooks
@@ -72,11 +73,11 @@ class Placement(NamedTuple):
         return to_json(self._asdict())
 
     def held_by(self, pid: int) -> "Placement":
-        return self._replace(holder=pid, namespace=_pid_namespace())
+        return self._replace(holder=pid, namespace=namespace_of())
 
     @property
     def visible_holder(self) -> int | None:
-        return self.holder if self.holder and self.namespace == _pid_namespace() else None
+        return self.holder if self.holder and self.namespace == namespace_of() else None
 
     def places(self, specs: Sequence[Spec]) -> list[tuple[int, int]]:
         """Each array's allocation and offset. Raises ValueError if they do not fit."""
@@ -113,9 +114,3 @@ class Claim:
 def _room_for(spec: Spec) -> int:
     nbytes = spec[0].itemsize * math.prod(spec[1])
     return nbytes + -nbytes % _ALIGNMENT
-
-
-def _pid_namespace() -> int:
-    with contextlib.suppress(OSError):
-        return os.stat("/proc/self/ns/pid").st_ino
-    return 0
