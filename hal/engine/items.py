@@ -12,7 +12,7 @@ from hal.engine.filling import fill
 from hal.engine.memory import Engine
 from hal.engine.queue import Queue
 from hal.engine.spec import TensorSpec
-from hal.engine.staging import download, staged, upload
+from hal.engine.staging import download, staged_bytes, upload
 from hal.engine.storage import Storage, View, new_view
 from hal.engine.strided import StridedView, may_overlap, strides_of
 from hal.plugin import Items, reach_of
@@ -69,11 +69,7 @@ def fill_items(queue: Queue, view: View, item: bytes) -> None:
     if span.nbytes == view.items().nbytes:
         fill(queue, span, item)
         return
-
-    def produce(memory: Any, at: int) -> None:
-        memory[at : at + len(item)] = np.frombuffer(item, np.uint8)
-
-    storage = Storage(queue.engine, "host", staged(queue.engine, len(item), produce).block)
+    storage = Storage(queue.engine, "host", staged_bytes(queue.engine, item).block)
     copy_items(queue, StridedView(storage, 0, view.dtype, view.shape, (0,) * len(view.shape)), view)
 
 

@@ -99,6 +99,10 @@ def staged(engine: Engine, nbytes: int, produce: Access) -> Span:
     return block.whole()
 
 
+def staged_bytes(engine: Engine, data: bytes) -> Span:
+    return staged(engine, len(data), functools.partial(_write_bytes, data))
+
+
 def read_in_place(queue: Queue, span: Span, consume: Access | None) -> None:
     """Wait for the bytes' writers, raise the failure of any, and let `consume` read them."""
     engine = queue.engine
@@ -241,6 +245,10 @@ def _room(engine: Engine, nbytes: int) -> tuple[StagingBuffer | None, int]:
 
 def _write(source: Array, bypass_cache: bool, memory: Any, at: int) -> None:
     copy_array(np.ndarray(source.shape, source.dtype, memory, at), source, bypass_cache)
+
+
+def _write_bytes(data: bytes, memory: Any, at: int) -> None:
+    memory[at : at + len(data)] = np.frombuffer(data, np.uint8)
 
 
 def _read(target: Array, memory: Any, at: int) -> None:

@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from hal.engine.memory import Engine
-from hal.engine.staging import staged
+from hal.engine.staging import staged_bytes
 from hal.engine.storage import Storage, View
 from hal.kernels.constants import nearest
 from hal.kernels.fitting import wrong_count
@@ -19,7 +19,6 @@ from hal.kernels.scalars import FORMATS, packer
 from hal.plugin import Buffer, Interface, Scalar
 
 _NUMBERS = (int, float, np.integer, np.floating, np.bool_)
-_BYTE = np.dtype(np.uint8)
 #: All that a launch may call one parameter by. The first is its own name.
 _Names = Sequence[object]
 
@@ -314,9 +313,5 @@ def _dotted(given: Mapping[Any, Any], prefix: str) -> dict[str, Any]:
 
 def _block(engine: Engine, buffer: Buffer, data: bytes) -> View:
     data = data.ljust(buffer.min_bytes + -buffer.min_bytes % 16, b"\0")
-
-    def produce(memory: Any, at: int) -> None:
-        memory[at : at + len(data)] = np.frombuffer(data, _BYTE)
-
-    storage = Storage(engine, "host", staged(engine, len(data), produce).block)
+    storage = Storage(engine, "host", staged_bytes(engine, data).block)
     return View(storage, 0, np.dtype(f"V{len(data)}"), (1,))
