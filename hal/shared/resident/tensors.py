@@ -48,8 +48,6 @@ def open_tensors(
     """Return a read-only tensor for each place and spec. `data` is the bundle's description."""
     engine = inner_of(device)
     engine.check_open()
-    if not wanted:
-        return []
     if (supply := Supply.find(placement, subject, is_reader=True)) is None:
         raise gone(subject, placement)
     reader, blocks = _Reader(engine, subject, placement, supply, data), {}
