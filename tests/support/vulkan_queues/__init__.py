@@ -15,7 +15,7 @@ QUEUES = 4
 _CALLERS = ("batch", "device", "kernels", "memory", "stamps", "streams")
 #: The core's modules that copy to or from mapped memory, and those that fill new staging memory.
 _COPIERS = ("engine.staging", "transfer.batches")
-_STAGERS = (*_COPIERS, "engine.filling", "engine.items", "kernels.signature")
+_STAGERS = (*_COPIERS, "engine.filling")
 
 
 def install(setattr, seed):
