@@ -29,7 +29,7 @@ class _Topic(NamedTuple):
     needs: tuple[str, ...] = ()
 
 
-_SUITE = "tests/test_conformance.py"
+_SUITE = "tests/testing/test_conformance.py"
 _ALL, _FOR_ALL = ("tests",), ("PIL", "safetensors")
 _A_PROGRAM = f"{_SUITE}::TestModel::test_random_programs_with_launches[{{}}-11]"
 _MOVES_DATA = "TestViews or TestTiming or TestModel or TestCapture or TestExchange"
@@ -47,27 +47,27 @@ _TOPICS = {
     "slang": _Topic(
         "Slang kernels",
         "test_slang.py",
-        ("tests/test_slang.py",),
-        "tests/test_slang.py::test_every_invocation_runs_once[{}]",
+        ("tests/kernels/test_slang.py",),
+        "tests/kernels/test_slang.py::test_every_invocation_runs_once[{}]",
         ("slangpy",),
     ),
     "torch": _Topic(
         "the exchange with torch",
         "torch",
         _ALL,
-        "tests/test_torch.py::test_a_state_dicts_tied_weights_arrive_as_one[{}]",
+        "tests/contrib/test_torch.py::test_a_state_dicts_tied_weights_arrive_as_one[{}]",
         ("torch", *_FOR_ALL),
     ),
     "cupy": _Topic(
         "the exchange with CuPy",
         "test_cuda_libraries.py",
-        ("tests/test_cuda_libraries.py",),
-        "tests/test_cuda_libraries.py::test_an_export_keeps_its_order",
+        ("tests/plugins/cuda/test_cuda_libraries.py",),
+        "tests/plugins/cuda/test_cuda_libraries.py::test_an_export_keeps_its_order",
     ),
     "sharing": _Topic(
         "lent tensors, and bundles on the device",
         _SHARES,
-        (_SUITE, "tests/test_resident.py"),
+        (_SUITE, "tests/shared/test_resident.py"),
         f"{_SUITE}::TestLending::test_a_tensor_arrives_with_its_spec_on_the_same_device[{{}}]",
     ),
     "suite": _Topic("the conformance suite", "test_conformance.py", (_SUITE,), _A_PROGRAM),
@@ -75,13 +75,13 @@ _TOPICS = {
         "the backend's own tests, faults and values",
         "",
         _ALL,
-        "tests/test_device.py::test_a_structured_scalar_does_not_follow_its_source[{}]",
+        "tests/device/test_device.py::test_a_structured_scalar_does_not_follow_its_source[{}]",
         _FOR_ALL,
     ),
 }
 #: These repeat the suite, and an isolated device starts a process for each test. So they run less.
 _ONLY = {"isolated": _MOVES_DATA, "staged": f"{_MOVES_DATA} or TestTransfers or TestTensors"}
-_IGNORED = ("--ignore=tests/test_install.py", "--ignore=tests/test_check_gpu.py")
+_IGNORED = ("--ignore=tests/project/test_install.py", "--ignore=tests/project/test_check_gpu.py")
 _PYTEST = ("pytest", "pytest_timeout", "hypothesis")
 _NEEDS = {
     "cuda": ("cuda",),

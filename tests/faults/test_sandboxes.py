@@ -103,8 +103,8 @@ def test_any_other_blocked_call_is_named(call):
 FAULTS = [
     ("faults/test_deaths.py", "a_publisher or a_reader"),
     ("faults/test_endurance.py", "storm and (sharing or versions)"),
-    ("test_shm_channel.py", "fork"),
-    ("test_worker_faults.py", "fork"),
+    ("plugins/shm/test_shm_channel.py", "fork"),
+    ("ipc/test_worker_faults.py", "fork"),
 ]
 
 

@@ -14,9 +14,9 @@ import pytest
 import hal
 from hal._facade import inner_of
 from hal.testing.comparing import assert_same
+from support.commands import COMMAND, invoke, refusal
+from support.graphs import SUMS, WORDS, X, built
 from support.processes import wait_until
-from test_cli import COMMAND, invoke, refusal
-from test_onnx import SUMS, WORDS, X, built
 
 MODULE = """
 import contextlib

@@ -5,7 +5,6 @@ import json
 import os
 import pickle
 import struct
-import warnings
 import zipfile
 from pathlib import Path
 
@@ -19,8 +18,9 @@ from safetensors.numpy import save
 import hal
 from hal.contrib.files.publishing import publish_path
 from hal.testing.comparing import assert_same
+from support.archives import zipped
+from support.commands import refusal
 from support.processes import open_descriptors
-from test_cli import refusal
 
 ARRAYS = {"a": np.arange(6, dtype="f4").reshape(2, 3), "b": np.arange(3, dtype="u1")}
 
@@ -43,17 +43,6 @@ def entry(first, end, shape=None, dtype="U8"):
 def npy(descr="|u1", shape=(0,), data=b"", text=None):
     text = (text or repr({"descr": descr, "fortran_order": False, "shape": shape})).encode()
     return b"\x93NUMPY\3\0" + struct.pack("<I", len(text)) + text + data
-
-
-def zipped(*members, method=zipfile.ZIP_STORED, **claims):
-    """`claims` are what the directory says of the last member."""
-    file = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"), zipfile.ZipFile(file, "w", method) as archive:
-        for name, data in members:
-            archive.writestr(zipfile.ZipInfo(name), data, method)
-        for field, value in claims.items():
-            setattr(archive.filelist[-1], field, value)
-    return file.getvalue()
 
 
 def publish(path, progress=lambda done, total: None):

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 import hal
+from support.commands import printed, refusal, reported
 from support.processes import background_python, run_python, wait_until
-from test_cli import printed, refusal, reported
 
 SERVE = "from support.service import Service; hal.serve({}, 'inside', {})"
 
@@ -60,7 +60,7 @@ def test_so_have_its_replicas():
 def test_a_server_that_cannot_be_seen_has_no_id(options):
     code = """
         import json
-        from test_cli import printed, refusal, reported
+        from support.commands import printed, refusal, reported
 
         with hal.connect("outside") as client, hal.Server([], "beside"):
             ids = [client.pid, *client.pids, client.stats().replicas[0].pid]

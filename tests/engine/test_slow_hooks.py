@@ -3,7 +3,6 @@
 import concurrent.futures
 import os
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ import pytest
 import hal
 from hal._facade import inner_of
 from hal.plugin import hookimpl
+from support.processes import TESTS
 
 PATIENCE = 60
 MIB = 1 << 20
@@ -18,6 +18,7 @@ MIB = 1 << 20
 SOURCE = """
 import os, pathlib, time
 from hal.plugin import concurrent, hookimpl
+from support.processes import TESTS
 from support.lazy_backend import LazyBackend
 
 def dawdle():
@@ -80,7 +81,7 @@ def open_slow(install_backend, monkeypatch, gate):
 
     def open_device(is_concurrent, **options):
         install_backend("slow", source=SOURCE.format(mark="@concurrent" * is_concurrent))
-        monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+        monkeypatch.setenv("PYTHONPATH", str(TESTS), prepend=os.pathsep)
         devices.append(hal.open("slow", **options))
         return devices[-1]
 

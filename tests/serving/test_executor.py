@@ -245,7 +245,7 @@ def test_an_initializer_that_fails_is_the_cause_of_each_tasks_error():
 def test_ctrl_c_in_a_with_block_ends_the_tasks(gate):
     with background_python(f"""
         import pathlib
-        from test_executor import block
+        from serving.test_executor import block
         signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             with hal.Executor(1) as pool:

@@ -14,8 +14,8 @@ import pytest
 
 import hal
 from hal.testing.comparing import assert_same
+from support.commands import printed, refusal, reported
 from support.processes import open_descriptors
-from test_cli import printed, refusal, reported
 
 pytestmark = pytest.mark.torch
 torch = pytest.importorskip("torch", reason="PyTorch is not installed; `tox -e frameworks` has it")

@@ -13,9 +13,9 @@ from safetensors.numpy import save_file
 import hal
 from hal.contrib.files.choosing import choose
 from hal.testing.comparing import assert_same
+from support.archives import zipped
+from support.commands import refusal
 from support.processes import run_python
-from test_cli import refusal
-from test_cli_bad_files import zipped
 
 GRID = np.arange(12, dtype="f4").reshape(3, 4)
 COMMIT = "c0ffee"

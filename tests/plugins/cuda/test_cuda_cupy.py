@@ -18,9 +18,10 @@ from hal.plugin import Source
 from hal.testing import sources
 from support import cuda_kernels, cuda_sim
 from support.pages import code_of
+from support.processes import TESTS
 
 pytestmark = pytest.mark.cupy
-ROOT = Path(__file__).parent.parent
+ROOT = TESTS.parent
 PLUGIN = ROOT / "plugins/cuda/plughal_cuda"
 MODULES = ("runtime", "driver", "nvrtc")
 

@@ -13,15 +13,14 @@ from importlib.metadata import entry_points
 
 import numpy as np
 import pytest
-from click.testing import CliRunner
 
 import hal
 from hal.cli.main import main
 from hal.cli.output import format_age, format_size, print_table
 from hal.plugin import hookimpl, wrap
+from support.commands import COMMAND, invoke, printed, refusal, reported
 from support.processes import background_python, run_python, wait_until
 
-COMMAND = [sys.executable, "-P", "-m", "hal"]
 BACKEND = """
 from hal.errors import BackendUnavailableError
 from hal.plugin import Backend, DeviceInfo, hookimpl
@@ -33,29 +32,6 @@ class Plugin(Backend):
     def hal_devices(self):
         {}
 """
-
-
-def invoke(*arguments):
-    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-
-
-def printed(*arguments):
-    result = invoke(*arguments)
-    assert result.exit_code == 0, result.output
-    return result.stdout
-
-
-def reported(*arguments):
-    return json.loads(printed(*arguments, "--json"))
-
-
-def refusal(*arguments, code=1):
-    """The command must fail with one line on stderr, and nothing on stdout."""
-    result = invoke(*arguments)
-    assert (result.exit_code, result.stdout) == (code, ""), result.output
-    [line] = result.stderr.splitlines()
-    assert line.startswith("hal: ")
-    return line
 
 
 def failing_to_list(error):

@@ -5,7 +5,6 @@ import contextlib
 import logging
 import os
 import signal
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,10 +12,10 @@ import pytest
 import hal
 from hal._facade import inner_of
 from hal.plugin import Descriptor, Memory
-from support.processes import is_running, run_python, wait_until
+from support.processes import TESTS, is_running, run_python, wait_until
 from support.service import Service
 
-ROOT = Path(__file__).parent.parent
+ROOT = TESTS.parent
 #: It needs an extra, so its own tests make one.
 NOT_MADE = {hal.OnnxModel}
 

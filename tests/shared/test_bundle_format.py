@@ -4,7 +4,6 @@ import base64
 import collections
 import os
 import struct
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -13,9 +12,10 @@ import pytest
 import hal
 from hal.testing.comparing import assert_same
 from support.forging import forge, store
+from support.processes import TESTS
 from support.trees import Layer, Point
 
-GOLDEN = (Path(__file__).parent / "golden" / "version-1.bundle").read_bytes()
+GOLDEN = (TESTS / "golden" / "version-1.bundle").read_bytes()
 _TIED = np.arange(6, dtype="<f4").reshape(2, 3)
 GOLDEN_TREE = {
     "embed": _TIED,

@@ -18,8 +18,8 @@ from safetensors.numpy import load_file, save_file
 import hal
 from hal.contrib.files import saving
 from hal.testing.comparing import assert_same
+from support.commands import invoke, printed, refusal, reported
 from support.processes import run_python
-from test_cli import invoke, printed, refusal, reported
 
 pytestmark = pytest.mark.usefixtures("in_a_folder")
 

@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,10 +13,11 @@ from PIL import Image
 
 from hal import errors, plugin
 from support.pages import code_of
+from support.processes import TESTS
 from support.variants import prepare
 
 pytestmark = [pytest.mark.install, pytest.mark.timeout(600)]
-ROOT = Path(__file__).parent.parent
+ROOT = TESTS.parent
 DISK_BACKEND = ROOT / "examples/disk_backend"
 WRITE_WEIGHTS = """
 import ml_dtypes, numpy as np, safetensors.numpy

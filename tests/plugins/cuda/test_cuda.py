@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,10 +17,10 @@ from hal.testing.suite.test_exchange import contents
 from hal.testing.watching import hook_calls
 from support import cuda_kernels
 from support.pages import code_of
-from support.processes import background_python, wait_until
+from support.processes import TESTS, background_python, wait_until
 from support.variants import VARIANTS, prepare
 
-ROOT = Path(__file__).parent.parent
+ROOT = TESTS.parent
 MIB = 1 << 20
 
 

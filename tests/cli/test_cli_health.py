@@ -6,8 +6,8 @@ import re
 import pytest
 
 import hal
+from support.commands import invoke, printed, refusal, reported
 from support.models import Model, endpoint_of, started
-from test_cli import invoke, printed, refusal, reported
 
 
 @pytest.mark.parametrize("way", ["server", "fleet"])

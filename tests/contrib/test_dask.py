@@ -9,7 +9,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 from unittest import mock
 
 import cloudpickle
@@ -20,7 +19,7 @@ import pytest
 import hal
 from hal.testing.comparing import assert_same
 from support.pages import code_of
-from support.processes import background_python, run_python, wait_until
+from support.processes import TESTS, background_python, run_python, wait_until
 from support.readers import file_at
 from support.trees import Point
 
@@ -31,7 +30,7 @@ from support.cluster import LOOPBACK, UNSHARE, bytes_sent, run_in  # noqa: E402
 
 MIB = 1 << 20
 SIZE = 10 * MIB
-PAGE = Path(__file__).parent.parent / "docs/dask.md"
+PAGE = TESTS.parent / "docs/dask.md"
 
 
 @pytest.fixture(scope="module")
