@@ -12,7 +12,7 @@ from hal.engine.memory import Engine
 from hal.engine.queue import copy_arguments, issue
 from hal.engine.storage import Storage
 from hal.errors import HalError
-from hal.plugin import Kind
+from hal.plugin import Export, Kind
 from hal.tree.layout import with_room
 from hal.tree.mappings import next_serial
 
@@ -65,6 +65,14 @@ def _new_block(engine: Engine, nbytes: int, kind: Kind) -> Block:
         engine.check_open()
         piece = engine.allocator.adopt(exportable.base.memory, Life(exportable), is_alias=True)
         return Block(engine, piece, nbytes)
+
+
+def import_block(engine: Engine, export: Export, keeper: object, hook: str = "hal_import") -> Block:
+    """Open another process's memory. `keeper` lives until the backend has freed it."""
+    lack, remedy = "cannot take another process's memory", "Pass or publish NumPy arrays instead."
+    with engine.lock:
+        open_export = engine.optional_hook(hook, lack, remedy=remedy)
+        return engine.adopt(open_export(export), keeper)
 
 
 def take_arena(engine: Engine, nbytes: int, kind: Kind) -> Block:

@@ -15,7 +15,7 @@ from hal.device.tensor import Tensor
 from hal.engine.arranged import is_plain, view_for
 from hal.engine.backlog import Entry
 from hal.engine.blocks import Block, Span
-from hal.engine.exportable import copy_now, hand_over, take_over, wait_for_users
+from hal.engine.exportable import copy_now, hand_over, import_block, take_over, wait_for_users
 from hal.engine.memory import Engine
 from hal.engine.queue import Queue, issue
 from hal.engine.spec import Bounded, TensorSpec
@@ -37,14 +37,7 @@ class Imported:
     def block_on(self, engine: Engine) -> Block:
         if self._opened is None or self._opened[0] is not engine or engine.refusal is not None:
             self._opened = None
-            with engine.lock:
-                engine.check_open()
-                if "hal_import" not in engine.hooks.present:
-                    raise TypeError(f"{engine.info.id} cannot take another process's tensors.")
-                self._opened = (
-                    engine,
-                    engine.adopt(engine.hooks.hal_import(self._export), self._export),
-                )
+            self._opened = engine, import_block(engine, self._export, self._export)
         return self._opened[1]
 
 

@@ -10,7 +10,7 @@ from hal.device.device import Device
 from hal.device.tensor import Tensor
 from hal.engine.blocks import Block
 from hal.engine.checks import device_dtype
-from hal.engine.exportable import hand_over, wait_for_users
+from hal.engine.exportable import hand_over, import_block, wait_for_users
 from hal.engine.memory import Engine
 from hal.engine.queue import queue_for
 from hal.errors import OutOfMemoryError
@@ -20,7 +20,7 @@ from hal.shared.resident import holder
 from hal.shared.resident.placement import Claim, Placement
 from hal.shared.resident.reading import check_device
 from hal.shared.resident.supply import Supply, lost
-from hal.shared.resident.tensors import imported, tensor_at
+from hal.shared.resident.tensors import tensor_at
 from hal.transfer.putting import borrower_for
 from hal.tree.flatten import Flat
 from hal.tree.layout import Spec
@@ -79,7 +79,7 @@ def publish(
                 placement = placement.held_by(pid)
                 if (supply := Supply.find(placement, subject)) is None:
                     raise lost(subject, placement)
-                blocks = [imported(engine, export, supply) for export in supply.exports]
+                blocks = [import_block(engine, export, supply) for export in supply.exports]
             else:
                 blocks = _allocate(engine, placement, subject)
             _fill(device, blocks, placement, specs, fill)

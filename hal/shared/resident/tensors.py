@@ -7,11 +7,11 @@ from hal._facade import inner_of
 from hal.device.device import Device
 from hal.device.tensor import Tensor
 from hal.engine.blocks import Block
-from hal.engine.exportable import take_over
+from hal.engine.exportable import import_block, take_over
 from hal.engine.memory import Engine
 from hal.engine.storage import Storage, View
 from hal.errors import CorruptDataError, HalError
-from hal.plugin import Bytes, Export
+from hal.plugin import Bytes
 from hal.shared.resident.placement import GoneError, Placement
 from hal.shared.resident.supply import Supply, lost
 from hal.tree.layout import Spec
@@ -54,7 +54,7 @@ def open_tensors(
     hook = "hal_import_private" if "hal_import_private" in engine.hooks.present else "hal_import"
     for index in sorted({index for (index, _), _ in wanted}):
         try:
-            blocks[index] = block = imported(engine, supply.exports[index], reader, hook)
+            blocks[index] = block = import_block(engine, supply.exports[index], reader, hook)
         except HalError:
             reader.check()
             raise
@@ -72,12 +72,6 @@ def gone(subject: str, placement: Placement) -> HalError:
         f"{subject} has gone from {placement.device}, with its publisher and its readers. "
         "Publish it again, with persist=True if it is to outlast them."
     )
-
-
-def imported(engine: Engine, export: Export, keeper: object, hook: str = "hal_import") -> Block:
-    with engine.lock:
-        open_export = engine.optional_hook(hook, "cannot take another process's memory")
-        return engine.adopt(open_export(export), keeper)
 
 
 def tensor_at(device: Device, block: Block, offset: int, spec: Spec) -> Tensor:
