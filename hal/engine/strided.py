@@ -57,7 +57,7 @@ def strides_of(view: View) -> Shape:
 
 def lies_in(view: View, order: Sequence[int]) -> bool:
     """Do its items lie without gaps, with the axes in this order, slowest first?"""
-    return _is_dense(view.shape, strides_of(view), view.dtype.itemsize, order)
+    return is_dense(view.shape, strides_of(view), view.dtype.itemsize, order)
 
 
 def select(view: View, index: Any) -> View:
@@ -92,7 +92,7 @@ def select(view: View, index: Any) -> View:
     sources = [each[2] for each in axes]
     if isinstance(view, ArrangedView) and None not in sources:
         order = [sources.index(each) for each in view.order if each in sources]
-        if order != sorted(order) and _is_dense(shape, strides, view.dtype.itemsize, order):
+        if order != sorted(order) and is_dense(shape, strides, view.dtype.itemsize, order):
             spec = TensorSpec(shape, view.dtype, view.storage.kind, order)
             return ArrangedView(view.storage, offset, spec)
     return _view_at(view, offset, shape, strides)
@@ -136,12 +136,13 @@ def outline(view: View) -> Array:
 
 
 def _view_at(whole: View, offset: int, shape: Shape, strides: Shape) -> View:
-    if 0 in shape or _is_dense(shape, strides, whole.dtype.itemsize, range(len(shape))):
+    if 0 in shape or is_dense(shape, strides, whole.dtype.itemsize, range(len(shape))):
         return View(whole.storage, offset, whole.dtype, shape)
     return StridedView(whole.storage, offset, whole.dtype, shape, strides)
 
 
-def _is_dense(shape: Shape, strides: Shape, itemsize: int, order: Sequence[int]) -> bool:
+def is_dense(shape: Shape, strides: Shape, itemsize: int, order: Sequence[int]) -> bool:
+    """Say whether items lie without gaps when the axes are taken in `order`, slowest first."""
     steps = c_strides(tuple(shape[axis] for axis in order), itemsize)
     return 0 in shape or all(
         shape[axis] == 1 or strides[axis] == step for axis, step in zip(order, steps)

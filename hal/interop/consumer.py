@@ -16,9 +16,10 @@ from hal.engine.queue import Queue
 from hal.engine.shares import Share, Shares
 from hal.engine.spec import TensorSpec
 from hal.engine.storage import Storage, View
+from hal.engine.strided import is_dense
 from hal.interop import dlpack
 from hal.interop.dlpack import ANY_STREAM, CPU, DEFAULT_STREAM, Described
-from hal.tree.arrays import c_strides, is_jax, is_torch
+from hal.tree.arrays import is_jax, is_torch
 
 #: DLPack's types for pinned and for managed memory, with the types that those can pass for.
 _ALIASES = {3: 1, 13: 2}
@@ -150,11 +151,10 @@ def _wrap(engine: Engine, array: Described, keeper: object, stream: Callable[[],
 def _order_of(array: Described) -> tuple[int, ...]:
     """Its axes, slowest first."""
     shape, strides, axes = array.shape, array.strides, tuple(range(len(array.shape)))
-    if not strides or 0 in shape:
+    if not strides:
         return axes
     for order in (axes, tuple(sorted(axes, key=lambda axis: -strides[axis]))):
-        dense = c_strides(tuple(shape[axis] for axis in order), array.dtype.itemsize)
-        if all(shape[axis] == 1 or strides[axis] == step for axis, step in zip(order, dense)):
+        if is_dense(shape, strides, array.dtype.itemsize, order):
             return order
     raise BufferError(
         f"The array, of shape {shape} and strides {strides}, has gaps, repeats or runs backwards, "

@@ -144,7 +144,7 @@ class Download:
             if type(leaf) is View:
                 reads.append((leaf, out))
             elif isinstance(leaf, View) and leaf.is_strided:
-                (own := _queue_of(leaf.storage.engine, queue)).check_not_captured()
+                (own := queue_on(leaf.storage.engine, queue)).check_not_captured()
                 reads.append((gathered(own, leaf), out))
             elif type(leaf) is ArrangedView:
                 rows, array, final = leaf.reads(out)
@@ -163,10 +163,11 @@ class Download:
         for pair in pairs:
             groups[pair[0].storage.engine].append(pair)
         for engine, group in groups.items():
-            (own := _queue_of(engine, queue)).check_not_captured()
+            (own := queue_on(engine, queue)).check_not_captured()
             read_all(own, group)
             engine.confirm()
 
 
-def _queue_of(engine: Engine, preferred: Queue) -> Queue:
+def queue_on(engine: Engine, preferred: Queue) -> Queue:
+    """Return `preferred` if it belongs to this device, and otherwise the device's default queue."""
     return preferred if engine is preferred.engine else queue_for(engine, None)

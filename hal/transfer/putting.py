@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hal.engine.checks import as_source, device_dtype
-from hal.engine.queue import Queue, queue_for
+from hal.engine.queue import Queue
 from hal.engine.spec import TensorSpec
 from hal.engine.staging import upload, upload_with
 from hal.engine.storage import Storage, View, new_view
@@ -15,7 +15,7 @@ from hal.interop.consumer import consumer_for
 from hal.transfer.allocation import SMALL_BYTES, allocate, block_for, free_all, packs
 from hal.transfer.batches import Pair, packer, write_all
 from hal.transfer.copying import copy, need_host
-from hal.transfer.getting import read
+from hal.transfer.getting import queue_on, read
 from hal.transfer.matching import check_sources, check_targets, check_tensors, flatten, pair_up
 from hal.tree.arrays import DeviceArray
 from hal.tree.flatten import Flat
@@ -133,8 +133,7 @@ def _rearranged(queue: Queue, view: View, leaf: Any) -> tuple[View, Any]:
     """Bring a tensor to the host if its target can take it only from there."""
     if not (isinstance(leaf, View) and need_host(leaf, view)):
         return view, leaf
-    engine = leaf.storage.engine
-    own = queue if engine is queue.engine else queue_for(engine, None)
+    own = queue_on(leaf.storage.engine, queue)
     return view.kept("device"), read(own, leaf.kept("device"))
 
 

@@ -22,7 +22,7 @@ from hal.ipc.references.leaves import (
 )
 from hal.ipc.references.ledger import FORGET, READ, RELEASE, Ledger
 from hal.ipc.references.remote import Token
-from hal.plugin import Descriptor, Export
+from hal.plugin import Descriptor, Export, reach_of
 from hal.plugin.discovery import host_hooks
 from hal.shared.arrays import bundle_bytes, import_shared
 from hal.tree.dtypes import decode_dtype
@@ -180,10 +180,8 @@ def _details(what: int, *details: Any) -> tuple[Any, ...]:
         shape, strides = tuple(map(int, shape)), tuple(map(int, strides))
         offset, dtype = int(offset), decode_dtype(dtype)
         # NumPy checks this too, but in numbers that overflow.
-        reaches = [(size - 1) * stride for size, stride in zip(shape, strides, strict=True)]
-        start = offset + sum(min(reach, 0) for reach in reaches)
-        end = offset + sum(max(reach, 0) for reach in reaches) + dtype.itemsize
-        if start < 0 or min(shape, default=1) < 1:
+        start, end = reach_of(offset, dtype, shape, strides)
+        if start < 0 or len(strides) != len(shape) or min(shape, default=1) < 1:
             raise ValueError("an array lies outside its memory")
         return int(number), end, offset, dtype, shape, strides, is_writable
     if what == EXPORT:
