@@ -140,15 +140,14 @@ class Lanes(Generic[_Key]):
         lane = next(n for n in itertools.count(1) if self._open.setdefault(n, claim) is claim)
         self._track(lane).begin(name, details, fields)
 
-    def end(self, which: Callable[[_Key], bool], details: Details, arrow: str = "") -> bool:
-        """End the slices whose keys match, and say whether any did. `arrow` leads to a reply."""
+    def end(self, which: Callable[[_Key], bool], details: Details, arrow: str = "") -> None:
+        """End the slices whose keys match. `arrow` leads to a reply."""
         found = [(lane, claim[1]) for lane, claim in self._open.copy().items() if which(claim[0])]
         for lane, name in found:
             if arrow:
                 self._track(lane).whole("reply", now := monotonic_ns(), now + 1, {}, arrow)
             self._track(lane).end(name, details)
             self._open.pop(lane, None)
-        return bool(found)
 
     def _track(self, lane: int) -> Track:
         if lane not in self._lanes:

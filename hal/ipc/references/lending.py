@@ -99,16 +99,15 @@ class Loan:
 
     def end(self, is_returned: bool, is_exposed: bool) -> None:
         """`is_exposed` means that the other process lives, and may yet write to what it has."""
+        handed, self._handed = self._handed, []  # at once, since two threads may end a loan
         try:
             with contextlib.suppress(HalError):  # the device's next command will report it
-                if handed := self._handed:
-                    self._handed = []
+                if handed:
                     take_over(self._engine, handed)
                 if is_returned and self._arenas:
                     self._copy_back()
         finally:
-            self._given, self._handed = [], []
-            self._copies, self._arenas, self._event = [], [], None
+            self._given, self._copies, self._arenas, self._event = [], [], [], None
             self._end_turn()
         storages, self._in_place = self._in_place, []
         for storage in storages if is_exposed else ():
