@@ -1,4 +1,4 @@
-"""Where a link takes a caller's notice of a trace. `hal.tracing`, which lies above, answers."""
+"""Lets a link pass a caller's trace notice up to `hal.tracing`, which it may not import."""
 
 from collections.abc import Callable
 from typing import Any

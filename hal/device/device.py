@@ -58,7 +58,7 @@ class Device(Facade[Engine]):
 
     @property
     def limits(self) -> Limits:
-        """What it allows a kernel and a launch."""
+        """The limits that the device puts on kernels and launches."""
         return self._inner.limits
 
     @property
@@ -76,7 +76,7 @@ class Device(Facade[Engine]):
 
     @property
     def transfers(self) -> TransferManager:
-        """The transfer manager, of which `put`, `get` and the like are short forms."""
+        """The transfer manager. The device's `put`, `get`, `allocate` and `free` call it."""
         if self._transfers is None:
             made = TransferManager(self._inner, self._background, functools.partial(Tensor, self))
             self._transfers = self._transfers or made
@@ -91,7 +91,7 @@ class Device(Facade[Engine]):
     def put_async(
         self, tree: Any, out: Any = None, *, keep_order: bool = False, stream: Stream | None = None
     ) -> Future[Any]:
-        """Like `put`, with a future that completes once the device has it all."""
+        """Like `put`, but return a future that completes once the data is on the device."""
         return self.transfers.put_async(tree, out, keep_order=keep_order, stream=stream)
 
     def get(self, tree: Any, out: Any = None, *, stream: Stream | None = None) -> Any:
@@ -99,11 +99,14 @@ class Device(Facade[Engine]):
         return self.transfers.get(tree, out, stream=stream)
 
     def get_async(self, tree: Any, out: Any = None, *, stream: Stream | None = None) -> Future[Any]:
-        """Like `get`, without waiting."""
+        """Like `get`, but return a future instead of waiting."""
         return self.transfers.get_async(tree, out, stream=stream)
 
     def allocate(self, specs: Any, *, stream: Stream | None = None) -> Any:
-        """Return the same tree with each `TensorSpec` a new tensor, or allocate nothing."""
+        """Return the same tree with a new tensor in place of each `TensorSpec`.
+
+        If one of them cannot be allocated, it raises and none is kept.
+        """
         return self.transfers.allocate(specs, stream=stream)
 
     def free(self, tree: Any) -> None:
@@ -113,16 +116,18 @@ class Device(Facade[Engine]):
     def from_dlpack(self, array: Any) -> Tensor:
         """Return a tensor that shares the memory of another library's array on this device.
 
-        It takes DLPack or `__cuda_array_interface__`. Commands on the tensor come after that
-        library's queued work, and finish before they return.
+        The array must offer DLPack or `__cuda_array_interface__`, be writable, and have no gaps. A
+        command on the tensor runs after the work that the other library has queued, and the call
+        that queues the command waits for it to finish.
         """
         return Tensor(self, consume(self._inner, array))
 
     def empty(self, shape: int | Shape, dtype: Any, kind: Kind = "device") -> Tensor:
         """Return a tensor with undefined contents.
 
-        A "device" tensor is staged to and from the host if need be, a "host" one is mapped, and a
-        "storage" one is for the device alone.
+        `kind` says where it lies. A "device" tensor is in the device's memory, and the host reads
+        and writes it through a staging copy if it must. A "host" tensor is in memory that the host
+        has mapped. A "storage" tensor is for the device alone: the host cannot read or write it.
         """
         sizes = as_shape(shape)
         if sizes and min(sizes) < 0:
@@ -168,10 +173,10 @@ class Device(Facade[Engine]):
         synchronize_all(self._inner, check_timeout("timeout", timeout))
 
     def stream(self, *, native: Any = None) -> Stream:
-        """Return a new stream. A command that is given none goes on the device's own.
+        """Return a new stream. A command that names no stream goes on the device's default one.
 
-        With `native`, its commands go on that stream of another library's, in order with that
-        library's work there.
+        `native` is another library's stream, such as torch's. The new stream's commands then go on
+        that stream, in order with the work that the library queues there.
         """
         return Stream(self, Queue(self._inner, self._inner.new_timeline(native)))
 
@@ -203,7 +208,7 @@ class Device(Facade[Engine]):
     def close(self, timeout: float | None = None) -> None:
         """Finish the queued work, and free everything.
 
-        After `timeout` seconds, an isolated device's process is killed. No other can be given one.
+        Only an isolated device takes a `timeout`. Its process is killed after that many seconds.
         """
         killer = None
         if (seconds := check_timeout("timeout", timeout)) != math.inf:

@@ -22,7 +22,7 @@ class Kernel(Facade[Compiled | None]):
 
     @property
     def form(self) -> str:
-        """The form that the backend took. GLSL has become "spirv"."""
+        """Which of the given forms the backend runs. A GLSL kernel reports "spirv"."""
         return self._form
 
     @property
@@ -32,17 +32,17 @@ class Kernel(Facade[Compiled | None]):
 
     @property
     def parameters(self) -> "tuple[Parameter, ...]":
-        """What a launch gives it, in order. Each has a `name`, `given_as`, `dtype` and `shape`."""
+        """Its parameters, in launch order. Each has a `name`, `given_as`, `dtype` and `shape`."""
         parameters: tuple[Parameter, ...] = self._signature.parameters()
         return parameters
 
     @property
     def constants(self) -> "tuple[Constant, ...]":
-        """Those that it declares, each with its `name`, `id`, `dtype` and `value`."""
+        """The constants that it declares, each with its `name`, `id`, `dtype` and `value`."""
         return tuple(self._constants)
 
     def free(self) -> None:
-        """Give it up. Launches that are already queued or captured are not affected."""
+        """Free the kernel. Launches that are already queued or captured are not affected."""
         self._inner = None
 
     def __repr__(self) -> str:

@@ -14,7 +14,10 @@ class Pool:
 
     @property
     def in_use(self) -> int:
-        """What tensors take, each rounded up to 256, and freed ones that queued work still uses."""
+        """The bytes that tensors take, each rounded up to a multiple of 256.
+
+        A freed tensor counts for as long as queued work still uses it.
+        """
         with self._engine.lock:
             return self._current().in_use
 

@@ -67,7 +67,8 @@ class Event(Facade[Marker]):
 class Stream(Facade[Queue]):
     """A queue of commands, from `Device.stream`. They behave as if run in program order.
 
-    Its first failure is raised by every later wait on it, and by reading what it wrote afterwards.
+    Once a command has failed, every later wait on the stream raises that failure. So does reading a
+    tensor that the stream wrote after the failure.
     """
 
     def __init__(self, device: "Device", queue: Queue) -> None:
@@ -76,7 +77,7 @@ class Stream(Facade[Queue]):
 
     @property
     def resource(self) -> "StreamResource":
-        """Its workspace, weights and operators. After that is closed, a new one."""
+        """The stream's workspace, weights and operators. If that is closed, this makes another."""
         from hal.operators.resource import StreamResource
 
         queue = self._inner
@@ -88,7 +89,11 @@ class Stream(Facade[Queue]):
 
     @property
     def native(self) -> Any:
-        """The driver's own name for it. From then on, waits cover other libraries' work there."""
+        """The driver's own handle for the stream.
+
+        Once it has been asked for, waiting on the stream also waits for the work that other
+        libraries have queued on that handle.
+        """
         engine, timeline = self._inner.engine, self._inner.timeline
         with engine.lock:
             hook = engine.optional_hook("hal_native_stream", "has no native stream", AttributeError)
@@ -123,8 +128,9 @@ class Stream(Facade[Queue]):
     ) -> None:
         """Call `function()`, which queues another library's work on `native`, as one command.
 
-        That work is ordered as a launch on these tensors is. The device is held for the call, so
-        it should not wait, and cannot use the device. It may be called later, on another thread.
+        That work is ordered like a launch that reads and writes these tensors. The device is locked
+        during the call, so the function should not wait, and cannot use the device. It may be
+        called later, on another thread.
         """
         _check_plain_function("launch_native", function)
         queue = self._inner
@@ -165,8 +171,9 @@ class Stream(Facade[Queue]):
     def callback(self, function: Callable[[], object]) -> None:
         """Call `function()` on another thread after the work now queued. Later work waits for it.
 
-        Its commands and transfers take its place in the stream's order. What it raises becomes the
-        stream's failure, and on a stream that has failed it is not called.
+        Commands and transfers that the function makes run at its place in the stream's order. An
+        exception that it raises becomes the stream's failure. If the stream has already failed, the
+        function is not called.
         """
         _check_plain_function("callback", function)
         call_back(self._inner, function)
@@ -185,7 +192,7 @@ class Stream(Facade[Queue]):
     def capture(self) -> "Capture":
         """In a `with` block, record this stream's commands instead of running them.
 
-        There, this thread's commands that are given no stream go on this one.
+        Inside the block, a command from this thread that names no stream goes on this one.
         """
         self._inner.engine.check_open()
         return Capture(self)

@@ -41,7 +41,7 @@ class Tensor(DeviceArray[View]):
 
     @property
     def shape(self) -> Shape:
-        """A bounded size counts as its bound."""
+        """The size of each axis. An axis whose size is `Bounded` shows its bound."""
         return self._inner.shape
 
     @property
@@ -85,7 +85,7 @@ class Tensor(DeviceArray[View]):
 
     @property
     def sizes(self) -> "Tensor | None":
-        """If it has a bounded size, the int32 after its items: the real size of each axis."""
+        """An int32 tensor with the real size of each axis, or None if no size is `Bounded`."""
         if (sizes := self._inner.sizes) is None:
             return None
         if not hasattr(self, "_sizes"):
@@ -98,14 +98,15 @@ class Tensor(DeviceArray[View]):
 
     @property
     def read_only(self) -> bool:
-        """Is it a bundle's? A command that would write to it then raises ValueError."""
+        """True for a tensor of a bundle. A command that would write to it raises ValueError."""
         return self._inner.is_read_only()
 
     @property
     def native(self) -> Any:
-        """The driver's own name for its first item, or None if it has no bytes.
+        """The driver's own handle for its first item, or None if it has no bytes.
 
-        That holds until it is freed. Use it inside `Stream.launch_native`, which orders the work.
+        The handle is valid until the tensor is freed. Use it inside `Stream.launch_native`, which
+        orders the work.
         """
         engine = self._inner.storage.engine
         with engine.lock:
@@ -144,7 +145,7 @@ class Tensor(DeviceArray[View]):
     def copy(
         self, order: str | Sequence[int] | None = None, *, stream: "Stream | None" = None
     ) -> "Tensor":
-        """Return a new tensor of the same kind and items, in `order` or else in that of `spec`."""
+        """Return a copy of the same kind. Its order in memory is `order`, or else `spec.order`."""
         made = self._like(self.dtype, order, stream)
         made.copy_from(self, stream=stream)
         return made
@@ -269,10 +270,11 @@ class Tensor(DeviceArray[View]):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> Any:
-        """Share the memory, once queued work is done with it. It then outlives `free` and `close`.
+        """Wait for the queued work on the tensor, and share its memory.
 
-        While the export lives, commands on this tensor come after the work on the consumer's
-        `stream`, and finish before they return.
+        The export outlives `free` and `Device.close`. While it lives, a command on this tensor runs
+        after the work on the consumer's `stream`, and the call that queues the command waits for it
+        to finish.
         """
         view = self._inner
 

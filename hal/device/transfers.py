@@ -56,7 +56,7 @@ class TransferManager:
     def put_async(
         self, tree: Any, out: Any = None, *, keep_order: bool = False, stream: Stream | None = None
     ) -> Future[Any]:
-        """Like `put`, with a future that completes once the device has it all."""
+        """Like `put`, but return a future that completes once the data is on the device."""
         queue = self._host_queue(stream)
         tensors = self.put(tree, out, keep_order=keep_order, stream=stream)
         return self._background.start(queue, (), lambda _: tensors)
@@ -67,7 +67,7 @@ class TransferManager:
         return Download(tree, out).run(queue)
 
     def get_async(self, tree: Any, out: Any = None, *, stream: Stream | None = None) -> Future[Any]:
-        """Like `get`, without waiting. The tensors may be overwritten or freed at once."""
+        """Like `get`, but return a future. The tensors may be overwritten or freed at once."""
         queue = self._host_queue(stream)
         download = Download(tree, out)
         return self._background.start(queue, download.hold(self._engine), download.run)
@@ -81,10 +81,10 @@ class TransferManager:
         size: int | None = None,
         stream: Stream | None = None,
     ) -> Tensor:
-        """Return a uint8 tensor of a buffer's bytes, or make them those of `out`.
+        """Copy a buffer's bytes into a new uint8 tensor, or into the tensor `out`.
 
-        With `size`, only that many of the buffer's first bytes go. With that or `offset`, they may
-        be a part of `out`, which starts `offset` bytes in.
+        With `size`, only the first `size` bytes of the buffer are copied. They go `offset` bytes
+        into `out`. If neither is given, `out` must have as many bytes as the buffer.
         """
         source = _first_bytes("data", data, size)
         if out is None:
@@ -144,11 +144,11 @@ class TransferManager:
                 leaf.free()
 
     def device_spec(self, spec: TensorSpec) -> TensorSpec:
-        """Return the spec that a tensor made from this one would have: it has an order."""
+        """Return the spec with its order filled in, as a tensor allocated from it would have it."""
         return device_spec(self._engine, spec)
 
     def nbytes(self, spec: TensorSpec) -> int:
-        """The size of such a tensor: room for its bounds, and then for its real sizes."""
+        """Return the bytes that a tensor of this spec takes, with any bounded one's real sizes."""
         return extent(self.device_spec(spec), self._engine.limits.alignment)[1]
 
     def read_dynamic_shapes(self, tree: Any, *, stream: Stream | None = None) -> Any:
@@ -162,11 +162,12 @@ class TransferManager:
     def index_table(
         self, tree: Any, *, nested: bool = True, stream: Stream | None = None
     ) -> Tensor:
-        """Write tables of uint64 (address, size in bytes) rows, wait, and return the root's.
+        """Write tables by which a kernel finds a tree's tensors, wait, and return the root's.
 
-        Each container has a row for each child, which is a tensor or a container's table. If not
-        `nested`, the root alone has a table, with a row for each distinct tensor of the tree. The
-        table keeps the tensors alive, and a launch that reads or writes it does so to them all.
+        A row is two uint64: an address and a size in bytes. Each container has a table with a row
+        for each child, which points to a tensor or to another table. With `nested=False` there is
+        one table, with a row for each distinct tensor of the tree. The table keeps the tensors
+        alive, and a launch that reads or writes the table counts as reading or writing all of them.
         """
         queue = self._host_queue(stream)
         table = self._wrap(write_table(queue, tree, nested))
@@ -176,7 +177,7 @@ class TransferManager:
     def index_table_async(
         self, tree: Any, *, nested: bool = True, stream: Stream | None = None
     ) -> Future[Tensor]:
-        """Like `index_table`, without waiting."""
+        """Like `index_table`, but return a future instead of waiting."""
         queue = self._host_queue(stream)
         table = self._wrap(write_table(queue, tree, nested))
         return self._background.start(queue, (), lambda _: table)

@@ -38,7 +38,7 @@ class Chunk:
         self.nbytes = nbytes
         #: If it is someone else's memory, and no part of the pool: what keeps that alive.
         self.borrowed: object = None
-        #: Is its memory another chunk's? Is it kept for reuse?
+        #: An alias shares another chunk's memory. A pooled chunk is kept for reuse once it is free.
         self.is_alias, self.is_pooled = False, True
         self.serial = next(_serials)
         #: Each gap's size, by where it starts and by where it stops.

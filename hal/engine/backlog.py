@@ -5,6 +5,9 @@ and the callback's own transfers too. So each stream with a callback pending has
 a thread that hands its entries on in order. Entries are numbered in program order, across devices,
 and one waits only for lower numbers, so they cannot deadlock.
 
+A *turn* is a lane with one entry and no thread of its own. It reserves some bytes while the host
+copies them or another process borrows them, and holds back every command that conflicts.
+
 `threading.Condition` and `contextlib` are not used: Ctrl-C inside either can leave a lock held.
 """
 
@@ -20,12 +23,12 @@ from typing import Any, TypeAlias
 from hal._threads import start_thread
 from hal.engine.hazards import History, Progress
 
-#: Of `hal.engine.blocks.Span`, which stands on this module.
+#: A sequence of `hal.engine.blocks.Span`, which cannot be imported here without a cycle.
 _Spans: TypeAlias = Sequence[Any]
 
 #: How long a wait lasts if Ctrl-C kept another thread from ending it.
 _RECHECK_SECONDS = 0.5
-#: In place of a thread, as the user of a turn.
+#: The `user` of a turn that is held for another process, as a loan's is.
 ANOTHER_PROCESS = -1
 #: The key of an empty lane that is there while `run_sealed` holds the lock.
 _SEAL = object()
@@ -60,12 +63,12 @@ class Entry:
 
 
 class Lane(Progress):
-    """A stream's entries, or one entry for a thread's use of some memory in place."""
+    """The entries that are held back for one stream, or the single entry of a turn."""
 
     def __init__(self, user: int | None = None) -> None:
         super().__init__()
         self.entries: deque[Entry] = deque()
-        #: The thread, for the second kind.
+        #: For a turn, the id of the thread that holds it. None for a stream's lane.
         self.user = user
         self.waiters: list[Any] = []
 

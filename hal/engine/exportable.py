@@ -91,7 +91,7 @@ def take_arena(engine: Engine, nbytes: int, kind: Kind) -> Block:
 
 
 def keep_arena(engine: Engine, arena: Block) -> None:
-    """No other process uses it now."""
+    """Keep an arena for reuse, once no other process uses it."""
     with engine.lock:
         arenas = engine.arenas
         arenas.append(arena)
@@ -155,7 +155,10 @@ def _move(storage: Storage, new: Block) -> bool:
 
 
 def copy_now(engine: Engine, source: Span, target: Span) -> None:
-    """Under the lock, queue a copy past the backlog. The caller has the turn, or new memory."""
+    """Under the lock, queue a copy without waiting for the backlog.
+
+    The caller must hold a turn on these bytes, or be the only one that knows of them.
+    """
     arguments = copy_arguments(source, target)
     issue(engine.exchange_timeline(), [source], [target], "hal_copy", arguments)
 

@@ -20,7 +20,7 @@ _BUNDLE_PART = 1 / 4
 
 
 def expect(engine: Engine, arrays: Iterable[Array]) -> None:
-    """Register at once each bundle that is worth it for these uploads together."""
+    """Before some uploads, register each bundle of which they will together read enough."""
     wanted: Counter[Mapping] = Counter()
     for array in arrays:
         if (mapping := _suitable(engine, array)) and mapping.is_constant:

@@ -86,7 +86,7 @@ class TensorSpec(DeviceArray[_NoValues]):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """In native byte order."""
+        """The dtype, in native byte order."""
         return self._fields[1]
 
     @property

@@ -41,7 +41,7 @@ def consume(engine: Engine, source: Any) -> View:
     array, keeper, stream = _ask(engine, source)
     # JAX's arrays are immutable, and its capsules are of a version that cannot say so.
     if array.is_read_only or is_jax(source):
-        raise BufferError("The array is read-only, and a tensor cannot be. Copy it with put().")
+        raise BufferError("The array is read-only, so it cannot be shared. Copy it with put().")
     return _wrap(engine, array, keeper, stream)
 
 
@@ -158,5 +158,5 @@ def _order_of(array: Described) -> tuple[int, ...]:
             return order
     raise BufferError(
         f"The array, of shape {shape} and strides {strides}, has gaps, repeats or runs backwards, "
-        "as a tensor cannot. Make it contiguous, or copy it with put()."
+        "so it cannot be shared. Make it contiguous, or copy it with put()."
     )

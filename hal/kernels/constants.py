@@ -62,7 +62,10 @@ def label(constant: Constant) -> str:
 
 
 def nearest(word: object, names: Iterable[object]) -> str:
-    """A sentence that suggests one of the names, if any is close."""
+    """Return a sentence, after a space, that suggests one of the names, or "" if none is close.
+
+    It ignores case, and is stricter than `did_you_mean`, since a match alone can cause a warning.
+    """
     import difflib
 
     known = {name.lower(): name for name in names if isinstance(name, str)}

@@ -29,7 +29,7 @@ _KEYWORDS = [
     "include",
     "order",
 ]
-#: These are no slips for "glsl".
+#: Other shading languages. They are not taken for misspellings of "glsl".
 _LANGUAGES = "hlsl", "msl", "wgsl"
 #: From `warnings.warn` here to the caller of `Device.kernel`.
 _USERS_FRAME = 4
@@ -39,7 +39,8 @@ class Choice(NamedTuple):
     program: Program
     #: What the form that it was made from is called, which `Kernel.form` gives.
     form: str
-    #: That of a form which the backend does not take, if the program has none.
+    #: The interface of a form that the backend does not run, to check launches by if `program` has
+    #: none.
     other: Interface | None = None
     #: For Slang, the names of its parameters, in the order in which a launch gives them.
     declared: tuple[str, ...] | None = None

@@ -29,9 +29,9 @@ class Parameter(NamedTuple):
     name: str
     #: The argument of `Stream.launch` that gives it. A Python function does not say.
     given_as: Literal["reads", "writes", "scalars"] | None
-    #: None if it takes several.
+    #: None if it takes more than one dtype, or if that is not known.
     dtype: np.dtype[Any] | None = None
-    #: A scalar's.
+    #: The shape of a scalar parameter. None for a tensor.
     shape: tuple[int, ...] | None = None
 
 
@@ -62,7 +62,8 @@ class Signature:
         )
         self._packers = {block.binding: packer(block.members) for block in self._blocks}
         offsets = [offset for _, member in self._members for offset in member.offsets]
-        #: Is a flat list of numbers, with the tensors in order, not just what the backend takes?
+        #: True if a launch needs `arrange` even when it gives its tensors in order and plain
+        #: numbers.
         self.is_elaborate = bool(self._blocks) or offsets != sorted(offsets)
 
     def parameters(self) -> tuple[Parameter, ...]:
@@ -82,7 +83,7 @@ class Signature:
         return [each.name for each in self._positional[position : position + 1]]
 
     def check_names(self, names: Iterable[object]) -> None:
-        """Those of `order=`, which a kernel with no names of its own leaves to its other forms."""
+        """Check the names in `order=`. A kernel whose parameters have no names accepts any."""
         count = len(self.buffers) if self._interface else len(self._positional)
         known = [name for position in range(count) for name in self.names_of(position)]
         for name in names if known else ():

@@ -42,8 +42,8 @@ class OperatorCall:
 class Operator:
     """The base of a step of a model. A `StreamResource` builds it and caches it.
 
-    Its class and its attributes are its content, and two operators with equal content are the same
-    one. So all that it depends on must be in its attributes.
+    The cache takes two operators for the same one if they have the same class and equal attributes.
+    So everything that an operator depends on must be in its attributes.
     """
 
     def weights(self) -> Any:
@@ -73,7 +73,8 @@ class Operator:
 class StreamResource:
     """`Stream.resource`: scratch memory, weights and built operators for one stream.
 
-    Thread-safe: its builds and its operators' calls take turns. A host callback may only look.
+    Thread-safe: builds and operator calls run one at a time. A host callback may read its state,
+    but cannot build, call, allocate or close.
     """
 
     def __init__(self, device: Device, stream: Stream) -> None:
@@ -98,8 +99,8 @@ class StreamResource:
     def workspace(self, nbytes: int, purpose: str | None = None) -> Tensor:
         """Return the workspace, first replacing it with a larger one of zeros if it is too small.
 
-        That does not wait, and work that is queued keeps the old one. It counts towards the last
-        `purpose` that was given, or else towards "workspace".
+        Replacing it does not wait, and queued work keeps the old one. In `report`, the workspace
+        counts towards the last `purpose` that was given, or else towards "workspace".
         """
         nbytes = check_count("nbytes", nbytes)
         if purpose is not None:
@@ -108,12 +109,12 @@ class StreamResource:
             return self._holdings.workspace_of(nbytes, purpose)
 
     def allocate(self, specs: Any, purpose: str) -> Any:
-        """Like `Device.allocate`. The tensors count towards `purpose`, and go with `close`."""
+        """Like `Device.allocate`. `report` counts the result under `purpose`; `close` frees it."""
         with self._holdings.turn():
             return self._holdings.allocate(specs, purpose)
 
     def put(self, tree: Any, purpose: str = "weights", *, keep_order: bool = False) -> Any:
-        """Like `Device.put`. The tensors count towards `purpose`, and go with `close`."""
+        """Like `Device.put`. `report` counts the result under `purpose`; `close` frees it."""
         with self._holdings.turn():
             return self._holdings.put(tree, purpose, keep_order)
 
@@ -134,7 +135,10 @@ class StreamResource:
         self._evict(self._capacity)
 
     def build_static(self, operator: Operator, *inputs: Any) -> StaticOperator:
-        """Return the operator for these specs, or ones like these arrays, from the cache or new."""
+        """Return the operator built for inputs of fixed specs, from the cache if it is there.
+
+        Each input is a `TensorSpec`, or an array or a tensor whose spec is taken.
+        """
         specs = self._specs_of(inputs)
 
         def build(prepared: Prepared) -> StaticOperator:

@@ -27,7 +27,10 @@ _DEFINITION = re.compile(rb"\#\s*define\s+(\w+)")
 
 
 class KernelCache:
-    """One compiler's folder of the cache, or another folder. Any process may use it at any time."""
+    """A cache on disk for one compiler's output. Any process may use it at any time.
+
+    Its files are in `folder` if that is given, and otherwise in plughal's cache, under `name`.
+    """
 
     def __init__(self, name: str, folder: str | None = None) -> None:
         home = os.environ.get("XDG_CACHE_HOME", "").strip() or "~/.cache"
@@ -36,14 +39,14 @@ class KernelCache:
 
     @staticmethod
     def identity_of(path: str) -> object:
-        """For a key: what changes when a program or a library is replaced."""
+        """Return a value for a cache key that changes when the file at `path` is replaced."""
         status = os.stat(path)
         return os.path.realpath(path), status.st_size, status.st_mtime_ns
 
     def get(self, key: object, make: Callable[[], bytes], source: Source | None = None) -> bytes:
-        """Return what is kept for the `repr` of `key`, or else make it and keep it.
+        """Return the bytes cached under the `repr` of `key`, or else call `make` and cache those.
 
-        With `source`, that is a part of the key, and so is every file that it may include.
+        With `source`, the key also covers that source and every file that it may include.
         """
         included = _included(source)
         if included is not None and (found := self.recall((key, source, included))) is not None:

@@ -13,8 +13,8 @@ Bytes: TypeAlias = "np.ndarray[tuple[int, ...], np.dtype[np.uint8]]"
 Kind: TypeAlias = Literal["device", "host", "storage"]
 #: One stretch of a copy: (source offset, target offset, size), in bytes.
 Region: TypeAlias = tuple[int, int, int]
-#: Which bundle a name leads to: when it got the name, in nanoseconds as `time.time_ns` counts, and
-#: any number that tells it from another with that time.
+#: Identifies one version of a bundle. The first number is when it got its name, as `time.time_ns`
+#: counts. The second is any number that tells it from another version with the same time.
 Mark: TypeAlias = tuple[int, int]
 
 
@@ -29,25 +29,26 @@ class Backend:
     api_version: ClassVar[int]
     #: When the user names no backend, the highest one that has a real device wins.
     priority: ClassVar[int] = 0
-    #: It has all that bundles and workers need: memory that it exports, channels and a store.
+    #: True if it has all that bundles and workers need: exportable memory, channels and a store.
     is_host: ClassVar[bool] = False
     #: The arguments of `Device.kernel` that it can run, best first. "spirv" implies "glsl" and
     #: "slang".
     kernel_forms: ClassVar[tuple[str, ...]] = ()
     #: "cpp" or "cuda", if it can build and run what Slang compiles to that language.
     slang_target: ClassVar[str | None] = None
-    #: Are its own forms text that it gives to a C-like preprocessor? Then it gets `Program.source`,
-    #: and users may give it files, `include`, `defines` and `constants`.
+    #: True if its own kernel forms are text for a C-like preprocessor. It then gets
+    #: `Program.source`, and users may give it files, `include`, `defines` and `constants`.
     preprocesses: ClassVar[bool] = False
     #: For the conformance suite, if it runs none of the suite's own forms: the arguments of
     #: `Device.kernel` for each kernel that `hal.testing.KERNELS` describes.
     conformance_kernels: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     #: May `hal_copy` read the memory, and `hal_wait` take the events, of its other open devices?
     has_peers: ClassVar[bool] = False
-    #: Does an `Export` keep its memory by itself, after `hal_free` and its exporter's death, and
-    #: can the exporter import it too? If not, a bundle on the device needs a process to hold it.
+    #: True if an `Export` alone keeps its memory alive, after `hal_free` and after the exporter has
+    #: died, and if the exporter can import it too. Otherwise a bundle on the device needs an extra
+    #: process to hold its memory.
     exports_outlive: ClassVar[bool] = False
-    #: The process that has the device, if that is another. Its memory is then not for DLPack.
+    #: The id of the process that has the device, if that is not this one. DLPack is then refused.
     pid: int | None = None
 
 
@@ -87,7 +88,7 @@ class Limits:
     max_workgroup_invocations: int = 1 << 63
     #: The most memory that a workgroup's invocations share.
     max_shared_bytes: int = 1 << 63
-    #: The most that a launch's scalars take, but for those in uniform blocks.
+    #: The most bytes that a launch's scalars may take, not counting those in uniform blocks.
     max_scalar_bytes: int = 1 << 63
     #: Like `alignment`, for a uniform block.
     uniform_alignment: int = 1
@@ -111,7 +112,7 @@ class BundleInfo:
     kind: Literal["bundle", "server"] = "bundle"
     #: When it was published or started, as `time.time` counts.
     created: float = field(default=0.0, compare=False)
-    #: Has a bundle a publisher or a reader, or a server a client? None if there is no telling.
+    #: Whether a bundle has a publisher or a reader, or a server has a client. None if unknown.
     in_use: bool | None = field(default=None, compare=False)
     persists: bool = field(default=False, compare=False)
     #: A server's process, or the one that holds a bundle's memory on a device.
@@ -155,7 +156,7 @@ class Items(NamedTuple):
     """One side of `hal_copy_items`."""
 
     memory: Memory
-    #: Where its first item is. That and the strides, in bytes, are multiples of an item's size.
+    #: The byte offset of its first item. This and the strides are multiples of an item's size.
     offset: int
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
@@ -165,7 +166,10 @@ class Items(NamedTuple):
 def reach_of(
     offset: int, dtype: np.dtype[Any], shape: tuple[int, ...], strides: tuple[int, ...]
 ) -> tuple[int, int]:
-    """Where some items' bytes start and stop. It takes the fields of `Items` but the first."""
+    """Return the offsets at which the bytes of a strided array start and stop.
+
+    The arguments are the fields of `Items` after `memory`.
+    """
     steps = [(size - 1) * stride for size, stride in zip(shape, strides)]
     below = sum([step for step in steps if step < 0])
     return offset + below, offset + sum(steps) - below + dtype.itemsize

@@ -31,9 +31,10 @@ class Buffer:
     min_bytes: int = 0
     #: The type of all of its numbers, or None if they differ.
     dtype: np.dtype[Any] | None
-    #: The size of an element of the array that it ends in, or else its own.
+    #: The size of one element of its final array or, if it has none, the size of the whole buffer.
     stride: int
-    #: Does it end in an array of no fixed length, and do gaps lie between that one's elements?
+    #: Whether it ends in an array of no fixed length. `is_padded` says whether there are gaps
+    #: between the elements of that array.
     is_open_ended: bool = True
     is_padded: bool = False
     #: What its address must be a multiple of, besides the device's own alignment.
@@ -44,7 +45,8 @@ class Buffer:
     origin: str | None = None
     #: In SPIR-V, a uniform block reaches only a backend that has the feature "uniform_blocks".
     is_uniform: bool = False
-    #: A uniform block's. If a launch gives these, the core packs them and binds the result.
+    #: The members of a uniform block. If a launch gives them as scalars, the core packs and binds
+    #: them.
     members: tuple[Scalar, ...] = ()
 
 
@@ -52,7 +54,7 @@ class Buffer:
 class Constant:
     """A value that is fixed when the kernel is made."""
 
-    #: Either may be missing.
+    #: A constant may lack a name or an id.
     name: str | None
     id: int | None
     dtype: np.dtype[Any]
@@ -72,7 +74,8 @@ class Interface:
     #: Each scalar's type and name, such as "uint32 width".
     scalar_names: tuple[str, ...]
     workgroup: tuple[int, int, int]
-    #: What the numbers of `scalars` make up. If it is left out, each is a scalar of its own.
+    #: The vectors, matrices and arrays that the numbers of `scalars` form. If this is left out,
+    #: each number is a scalar of its own.
     members: tuple[Scalar, ...] = ()
     #: False if the backend shapes a workgroup for each launch, of which `workgroup` is an example.
     is_workgroup_fixed: bool = True
@@ -127,5 +130,5 @@ class Program:
     entry: str | None = None
     #: For "spirv" and "slang" only.
     interface: Interface | None = None
-    #: For the own forms of a backend that `preprocesses`. Its text is `code`.
+    #: Set for a backend that `preprocesses`, when the form is one of its own. Its text is `code`.
     source: Source | None = None

@@ -27,10 +27,11 @@ _CALLS = {
 
 
 def blocked_call(error: OSError) -> str:
-    """A sentence, with a space before it, that names the call if a sandbox may have blocked it.
+    """Return a sentence that names the system call, if a sandbox may have caused this error.
 
-    Python's errors do not name it, so it is read from the line that raised, unless the error has a
-    `system_call`. The result is empty for an error of another kind.
+    The sentence starts with a space, so that it can be added to a message. For any other error the
+    result is empty. Python's errors do not name the call, so the name is read from the line that
+    raised, unless the error has a `system_call` attribute.
     """
     if error.errno not in (errno.ENOSYS, errno.EPERM):
         return ""

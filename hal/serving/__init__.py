@@ -1,1 +1,1 @@
-"""Pools of workers."""
+"""The executor, and named servers with the supervision of their replicas."""

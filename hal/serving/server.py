@@ -23,12 +23,12 @@ _SPARE_SEATS = 128
 class Server(Facade[Service]):
     """Serves an object's public methods, under a name, to any process of this user.
 
-    It has the name from the start, and answers once `run` or `start` is called. With `replace`, it
-    takes the name from a live server, whose clients come over with no failed call.
+    The server takes the name when it is made, and answers once `run` or `start` is called. With
+    `replace`, it takes the name from a live server, whose clients move over with no failed call.
 
-    With `replicas`, the target is a factory, and so many supervised processes each make the object
-    and answer from the start. `args`, `kwargs`, `call_timeout`, `env` and `start_timeout` are for
-    those, as in `spawn`.
+    With `replicas`, the target is a factory. That many supervised processes each make the object,
+    and they answer without waiting for `run`. `args`, `kwargs`, `call_timeout`, `env` and
+    `start_timeout` apply to those processes, as in `spawn`.
     """
 
     def __init__(
@@ -83,7 +83,7 @@ class Server(Facade[Service]):
 
     @property
     def clients(self) -> int:
-        """How many are connected."""
+        """How many clients are connected."""
         return self._inner.count_clients()
 
     def run(self) -> None:
@@ -100,7 +100,7 @@ class Server(Facade[Service]):
         self._inner.stop()
 
     def close(self) -> None:
-        """Stop, and wait until it has."""
+        """Stop the server, and wait until it has ended."""
         self.stop()
         self._inner.close()
 

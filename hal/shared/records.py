@@ -88,7 +88,7 @@ class BundleWriter:
         return self._reserve(_ARRAY, _stand_in(shape, dtype))[0]
 
     def reserve_dict(self, specs: Mapping[Any, tuple[int | Shape, Any]]) -> dict[Any, Array]:
-        """The same for a dict of arrays, given the shape and the dtype of each."""
+        """Like `reserve_array` for a dict of arrays, given the shape and the dtype of each."""
         if not isinstance(specs, Mapping) or not all(
             isinstance(s, tuple | list) and len(s) == 2 for s in specs.values()
         ):

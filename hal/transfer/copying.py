@@ -22,7 +22,7 @@ _RELAY_BYTES = 16 << 20
 
 
 def need_host(source: View, target: View) -> bool:
-    """A bounded view's real shape is known only there."""
+    """Say whether a copy must go through the host, which alone can learn a bounded view's shape."""
     is_bounded = source.sizes is not None or target.sizes is not None
     return is_bounded and source.arrangement != target.arrangement
 

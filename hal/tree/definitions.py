@@ -21,7 +21,8 @@ _Entry: TypeAlias = tuple[str, Any, int]
 
 _KEY = "__hal_namespace__"
 _ABSENT, _DEAD = object(), object()
-#: A global of one of these types is about one process's threads, so each gets a new one.
+#: A global of one of these types belongs to one process's threads, so each receiver makes a new
+#: one.
 _PER_PROCESS: dict[type, Callable[[], Any]] = {
     type(make()): make for make in (threading.Lock, threading.RLock, threading.local)
 }

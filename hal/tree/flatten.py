@@ -40,7 +40,8 @@ class Flat(Walk):
     """
 
     __slots__ = ()
-    #: Is it for another process, and may it have pickles? What to tell a user who wants them?
+    #: Whether the tree goes to another process, and whether it may hold pickles. `remedy` is added
+    #: to the error for a leaf that would need a pickle.
     leaves_process = may_pickle = False
     remedy = ""
 

@@ -15,7 +15,8 @@ from hal._native.terms import DICT, Maker
 from hal.errors import HalError
 from hal.tree.kinds import BY_FORM, Pickled, Registered, StandIn, registered, registered_kind
 
-#: Those that bundles of every version have. A "mapping" is a dataclass that is also a dict.
+#: The forms that every version of the bundle format has. Of the later ones, a "mapping" is a
+#: dataclass that is also a dict.
 FIRST_FORMS = ("namedtuple", "dataclass")
 _FORMS = (*FIRST_FORMS, "mapping", Registered.form, *BY_FORM)
 _NOT_INSTANTIABLE = 1 << 7

@@ -19,7 +19,7 @@ from hal.tree.arrays import Array
 
 
 class _ClusterBundle(Bundle):
-    """Its hold is the client that published it."""
+    """A bundle on a cluster. In place of a draft, it holds the client that published it."""
 
     def __init__(self, name: str, nbytes: int, token: str, client: Any = None) -> None:
         super().__init__(name, nbytes, client)
@@ -48,9 +48,9 @@ def dask_publish(
 ) -> Bundle:
     """Send `tree` once to each host of a Dask cluster, now and as hosts join, and publish it there.
 
-    Returns once every present host has it. If one cannot, its error is raised, and the cluster is
-    left as it was. The bundle lives until `dask_unlink` or the cluster's end, and unless it has
-    `persist`, only until the handle or `client` is closed.
+    It returns once every present host has the bundle. If one host fails, its error is raised, and
+    the cluster is left as it was. The bundle lives until the handle or `client` is closed, or until
+    `dask_unlink`. With `persist`, it lives until `dask_unlink` or the end of the cluster.
     """
     check_name("bundle", name)
     nbytes, parts = pack(tree)

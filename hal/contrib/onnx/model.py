@@ -118,7 +118,7 @@ class OnnxModel:
 
     @property
     def providers(self) -> list[str]:
-        """The execution providers that are in use now, by priority. Asking waits as a run does."""
+        """The execution providers in use, best first. Asking may wait for a run to finish."""
         self._check_open()
         return list(self._call("providers"))
 
@@ -162,7 +162,10 @@ class OnnxModel:
         )
 
     def with_timeout(self, call_timeout: float | None) -> Self:
-        """Return the same model, but with another `call_timeout`, and steps of its own."""
+        """Return the same model, but with another `call_timeout`.
+
+        The result has its own state for `input`, `forward`, `wait` and `output`.
+        """
         worker, twin = self._isolated("be stopped by call_timeout"), copy.copy(self)
         twin._worker = worker = worker.with_timeout(call_timeout)  # noqa: SLF001
         twin._call = worker.call  # noqa: SLF001
@@ -170,11 +173,11 @@ class OnnxModel:
         return twin
 
     def ping(self, timeout: float | None = 5.0) -> float:
-        """As for a worker."""
+        """Check that an isolated model's process is alive, as `Worker.ping` does."""
         return self._isolated("be pinged").ping(timeout)
 
     def stats(self) -> "Stats":
-        """As for a worker."""
+        """Return an isolated model's counts and latencies, as `Worker.stats` does."""
         return self._isolated("have statistics").stats()
 
     def input(self, name: str, shape: int | Shape | None = None) -> Array:

@@ -16,7 +16,10 @@ _UNREADABLE = ("InvalidProtobuf", "InvalidGraph", "InvalidArgument", "NoModel", 
 
 
 def pack_strings(value: Any) -> Any:
-    """NumPy's own string types would lose trailing NULs, and pad all to the longest."""
+    """Turn an array of strings into a tree, which a call carries faster than it would a pickle.
+
+    NumPy's own string types would lose trailing NULs, and pad all to the longest.
+    """
     if isinstance(value, np.ndarray):
         return {"shape": value.shape, "items": value.ravel().tolist()}
     return None if value is None else list(map(pack_strings, value))  # an optional, or a sequence

@@ -55,8 +55,9 @@ def connect(
     A call with no reply `call_timeout` seconds after it was made raises CallTimeoutError.
     `allow_pickle` lets arguments and results hold any object, if the server allows that too.
 
-    With `reconnect`, calls that a server had not begun when it ended go to the next one of that
-    name, as later calls do. Each waits for that for a minute, or for `timeout` if that is longer.
+    With `reconnect`, the connection survives the end of its server. Calls that the server had not
+    begun, and later calls, go to the next server of that name. Each waits up to a minute for one to
+    start, or up to `timeout` if that is longer.
     """
     check_name("server", name)
     patience = check_timeout("timeout", timeout)

@@ -41,6 +41,7 @@ def overdue(driver: Driver, is_shared: bool) -> tuple[list[Call], float]:
 
 
 def is_gentle(call: Call) -> bool:
+    """True for a coroutine, or a call waiting for its batch: it can be stopped with no kill."""
     return call.slot is not None and bool(call.slot.envelope.is_gentle)
 
 

@@ -40,7 +40,7 @@ class Endpoint(Facade["Team"]):
 
     @property
     def pids(self) -> Sequence[int | None]:
-        """A list of the id of each process that runs calls. One changes on a restart."""
+        """The id of each process that runs calls. A process that is restarted gets a new id."""
         drivers = self._dispatcher.drivers
         living = [each for each in drivers if each.refusal is None]
         found = [(each.board, each.gauge.get(dials.PID)) for each in living or drivers]
@@ -56,13 +56,14 @@ class Endpoint(Facade["Team"]):
         return self._dispatcher.call(method, args, kwargs, None, self._timeout)
 
     def submit(self, method: str, /, *args: Any, **kwargs: Any) -> "Future[Any]":
-        """Like `call`, but return a future, which can be awaited, once the arguments are copied."""
+        """Like `call`, but return a future once the arguments are copied. It can be awaited."""
         return self._dispatcher.submit(method, args, kwargs, None, self._timeout)
 
     def broadcast(self, method: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Run a method on every replica, and return their results in the order of `pids`.
 
-        If any fails, it raises the first failure once all have ended. The others have run it.
+        If some replicas fail, it waits for all to finish and then raises the first failure. The
+        replicas that did not fail have still run the method.
         """
         futures: list[Future[Any]] = []
         try:
@@ -84,9 +85,10 @@ class Endpoint(Facade["Team"]):
         return twin
 
     def ping(self, timeout: float | None = 5.0) -> float:
-        """Check that a serving process is alive, even in a stuck method. Return the time it took.
+        """Check that a serving process is alive, and return the seconds that the check took.
 
-        It raises what a call would if there is none, and CallTimeoutError if it is stopped.
+        It works even while a method is stuck. If there is no process, it raises what a call would.
+        If the process is stopped, it raises CallTimeoutError after `timeout` seconds.
         """
         seconds: float = import_late("hal.ipc.client.health").ping(
             self._inner, check_timeout("timeout", timeout)

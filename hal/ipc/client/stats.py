@@ -31,7 +31,7 @@ class Latency:
 class ReplicaStats:
     """One serving process, and those that it replaced. The counts are as in `Stats`."""
 
-    #: As this process knows it. None if it is in a PID namespace that cannot be seen from here.
+    #: The process's id, or None if it is in a PID namespace that cannot be seen from here.
     pid: int | None
     #: False from its death until its successor can take calls.
     ready: bool
@@ -48,20 +48,20 @@ class ReplicaStats:
 class Stats:
     """What a worker or a server has done since it started, for all of its clients."""
 
-    #: The calls that have ended, and of those the ones that raised, or that a death or the
-    #: cancelling of a coroutine cut short.
+    #: How many calls have ended. `errors` counts those among them that raised, or that were cut
+    #: short by a death or by the cancelling of a coroutine.
     calls: int
     errors: int
     #: The calls that have not begun.
     queued: int
-    #: The calls that have, open streams included.
+    #: The calls that have begun and not ended, open streams included.
     running: int
-    #: For how many seconds the oldest of them, or its current item, has been running, or else 0.
+    #: The seconds for which the oldest running call, or a stream's current item, has run, or 0.
     running_for: float
     #: That call's method.
     running_method: str | None
     restarts: int
-    #: By method. "<get>" is `get`, and "<other>" has the calls that found no method.
+    #: By method. "<get>" counts the uses of `get`, and "<other>" the calls that found no method.
     latencies: dict[str, Latency]
     replicas: tuple[ReplicaStats, ...]
 

@@ -1,4 +1,7 @@
-"""What a supervisor does to its driver. None of it runs on a thread that Ctrl-C can stop."""
+"""What a supervisor does to its driver. None of it runs on a thread that Ctrl-C can stop.
+
+One thread at a time may read a link's replies, and that thread is said to have the *turn*.
+"""
 
 import contextlib
 import functools

@@ -29,7 +29,7 @@ class Worker(Endpoint):
 
     @property
     def pids(self) -> list[int]:
-        """The id of each process that runs calls. One changes on a restart."""
+        """The id of each process that runs calls. A process that is restarted gets a new id."""
         return cast(list[int], super().pids)
 
     def __reduce__(self) -> Any:
@@ -63,9 +63,9 @@ def spawn(
     `env` changes its environment: None removes a variable. A start that takes longer than
     `start_timeout` seconds raises CallTimeoutError.
 
-    With `replicas`, there are so many processes, and a call goes to the least busy. One that dies
-    is replaced at once, unless `restart` is False. While `max_queued` calls are waiting to begin,
-    another raises OverloadedError.
+    With `replicas`, that many processes are started, and a call goes to the least busy. One that
+    dies is replaced at once, unless `restart` is False. While `max_queued` calls are waiting to
+    begin, a further call raises OverloadedError.
     """
     args, kwargs = check_factory("spawn", factory, args, kwargs)
     timeout, most = check_call_timeout(call_timeout), check_limit("max_queued", max_queued)

@@ -39,7 +39,7 @@ READ_ONLY = "read-only"
 #: In place of a tensor's order, before its strides.
 STRIDES = "strides"
 
-#: Each takes a descriptor.
+#: Each definition in shared memory uses a file descriptor.
 _MOST_SHARED_DEFINITIONS = 16
 _shared_definitions = weakref.WeakValueDictionary[int, Any]()
 _PLACEHOLDER = np.empty(0, np.uint8)
@@ -77,7 +77,7 @@ class Source(NamedTuple):
     """Memory that leaves lie in."""
 
     kind: int
-    #: Its death means that the peer should let go.
+    #: The peer is told to let go of the memory once this object has been collected.
     life: Any
     #: None if the link was thought to have shared it already.
     export: Export | None
@@ -253,7 +253,7 @@ def _check_tensor(view: "View", flat: Flat, index: int) -> None:
 
 
 def _form_of(view: "View") -> tuple[Any, ...]:
-    """Its dtype, shape, kind, and order or strides. A bound is written as its complement."""
+    """Return its dtype, shape, kind, and order or strides. `Bounded(n)` is written as `~n`."""
     kind = READ_ONLY if view.is_read_only() else view.storage.kind
     if view.arrangement is None:
         return view.dtype, view.shape, kind, "C"

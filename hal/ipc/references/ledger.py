@@ -18,7 +18,8 @@ from hal.ipc.references.remote import Kept, Token
 from hal.plugin import Descriptor, Export
 from hal.tree.dtypes import encode_dtype
 
-#: News: memory that has gone, a handle that has, and only that the last reply has been read.
+#: The kinds of news. FORGET and RELEASE say that some memory, or a handle, has gone. READ says only
+#: that the last reply has been read.
 FORGET, RELEASE, READ = range(3)
 _MOST_DESCRIPTORS = 249
 _CACHED_LEAVES = 32

@@ -42,7 +42,7 @@ class Imported:
 
 
 class Arrival:
-    """Where a tensor lies in another process's memory. A bound comes as its complement."""
+    """Where a tensor lies in another process's memory. In `shape`, `~n` means `Bounded(n)`."""
 
     def __init__(
         self, name: str, offset: int, dtype: np.dtype[Any], shape: Shape, kind: Any, order: Any
@@ -81,7 +81,7 @@ class Arrival:
 
 
 def _read_only_alias(engine: Engine, block: Block) -> Block:
-    """The rest of an arena may be written."""
+    """Return a read-only block over the same memory. Other tensors in it must stay writable."""
     with engine.lock:
         engine.check_open()
         piece = engine.allocator.adopt(block.memory, block, is_alias=True)

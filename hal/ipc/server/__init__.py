@@ -1,1 +1,1 @@
-"""The serving side: a `session` for each client, in a named `server` or a worker (`child`)."""
+"""The serving side: a `session` for each client of a server (`reception`) or a worker (`child`)."""

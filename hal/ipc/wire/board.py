@@ -30,7 +30,7 @@ _WORDS_PER_CACHE_LINE = 8
 _MOST_SEATS = 4096
 #: A badge is a seat, and how many times that has been taken, modulo this.
 _MOST_GENERATIONS = 1 << 16
-#: A client that has calls shows life many times in so long.
+#: A client with calls in flight marks the board many times within this period.
 _SILENT_SECONDS = 1.0
 _LOCK_SECONDS = 5.0
 

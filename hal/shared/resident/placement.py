@@ -33,7 +33,7 @@ class Placement(NamedTuple):
     #: Each allocation's size, and how many of the arrays it has.
     sizes: list[int]
     counts: list[int]
-    #: Does the memory go with its holder, whoever else has it?
+    #: True if the memory is lost when its holder process ends, even while others have it open.
     is_mortal: bool
     #: The id of its holder, if it has one, and the namespace in which that is so.
     holder: int = 0

@@ -14,10 +14,11 @@ from hal.shared.resident.placement import Placement
 
 
 class Supply:
-    """Its publisher, its holder and each process that has its tensors has one.
+    """The exports of one bundle. Its publisher, its holder and each of its readers have one.
 
-    Exports that keep the memory by themselves are offered to others at a desk. Mortal ones come
-    from the holder alone, with a *tie*: a channel that keeps it running, and tells of its death.
+    If the exports keep the memory alive by themselves, this process offers them to others at a
+    desk. Otherwise they come from the holder alone, with a *tie*: a channel that keeps the holder
+    running, and that closes if it dies.
     """
 
     desk: Desk | None = None

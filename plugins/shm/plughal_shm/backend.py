@@ -21,7 +21,7 @@ class ShmBackend(DeviceHooks, ExchangeHooks, ChannelHooks, StoreHooks, BoardHook
     exports_outlive = True
 
     def __init_subclass__(cls) -> None:
-        """What goes with a hook that a subclass replaces may not be true of its own."""
+        """If a subclass replaces a hook but not its companions, turn those companions off."""
         super().__init_subclass__()
         for hook, companions in _COMPANIONS.items():
             for name, absent in companions.items():

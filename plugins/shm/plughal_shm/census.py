@@ -9,7 +9,7 @@ from typing import Any
 from hal.errors import ClosedError
 
 _INTERVAL_SECONDS = 0.005
-#: So many changes of the sending thread in that time mean that its threads are a crowd.
+#: If the sending thread changes this often in one interval, the process counts as crowded.
 _MANY_TURNS = 16
 
 

@@ -69,7 +69,8 @@ class DeviceHooks:
     def hal_alloc(self, nbytes: int, kind: Kind, exportable: bool) -> Memory:
         check_headroom("An allocation", nbytes)
         if exportable:
-            # Slots and shared arrays are the host hooks' business. A device's memory is its own.
+            # A forked child gets its own copy of an open device's memory. Slots and shared arrays
+            # come from the host hooks, which are never opened, and stay shared.
             return (
                 copy_at_fork(allocate_shared(nbytes)) if self._is_open else allocate_shared(nbytes)
             )
