@@ -16,7 +16,7 @@ validation:
 theme:
   name: material
   font: false # or the pages would fetch fonts from another host
-  features: [content.code.copy, navigation.footer, navigation.indexes, navigation.tabs, toc.follow]
+  features: [content.code.copy, navigation.footer, navigation.sections, navigation.tabs, toc.follow]
   palette:
     - media: "(prefers-color-scheme: light)"
       scheme: default
