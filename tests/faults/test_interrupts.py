@@ -34,16 +34,46 @@ def survives_every_interrupt(work, places=100):
     assert count > places
 
 
-@pytest.mark.parametrize("variant", parameters(["shm", "vulkan-staged", "cuda-sim", "cuda"]))
+@pytest.mark.hazards
+@pytest.mark.parametrize("variant", parameters(["shm", "vulkan-staged", "cuda"]))
 def test_a_device_survives_an_interrupt_at_each_step(request, variant):
     """A driver's object may leak, if the interrupt comes as it is made or destroyed."""
     backend = prepare(request, variant)
-    if variant == "cuda-sim":
-        request.getfixturevalue("machine").leaks = list
     with validation_messages() as messages, hal.open(backend) as device:
         kernels = Kernels(device)
         survives_every_interrupt(lambda: programs.use_device(device, kernels))
     assert [message for message in messages if "has not been destroyed" not in message] == []
+
+
+@pytest.mark.cupy
+@pytest.mark.timeout(300)
+def test_an_interrupt_leaks_at_most_the_one_object_that_was_being_made_or_freed(machine):
+    """Each interrupt has a device of its own, so it also comes while the first of each is made."""
+
+    def start():
+        kernels = Kernels(device := hal.open("cuda"))
+        kernels["step"]
+        return device, lambda: programs.use_device(device, kernels)
+
+    def leaks_of(device):
+        device.close()
+        if machine.leaks():
+            gc.collect()
+        return machine.write_off()
+
+    device, work = start()
+    work()
+    assert leaks_of(device) == []
+    gc.freeze()  # or each collection would go over all of CuPy
+    device, work = start()
+    counts = []
+    for place in interrupted_runs(lambda: work()):  # noqa: B023 (it is the latest device's)
+        on_another_thread(work, place)
+        counts.append(len(leaks := leaks_of(device)))
+        assert len(leaks) <= 1, f"{leaks} leak after an interrupt at:\n{place}"
+        device, work = start()
+    assert leaks_of(device) == []
+    assert counts.count(0) > max(100, 10 * counts.count(1))  # few steps make or free anything
 
 
 def test_callbacks_and_futures_survive_an_interrupt_at_each_step():
@@ -236,6 +266,7 @@ def unguarded_jumps(source):
 
 
 @pytest.mark.skipif(sys.version_info < (3, 13), reason="earlier compilers leave no such gap")
+@pytest.mark.quick
 def test_no_loop_lets_ctrl_c_skip_a_cleanup():
     """Python 3.13 does that to a loop's conditional jump. Give such a loop its own function."""
     root = TESTS.parent

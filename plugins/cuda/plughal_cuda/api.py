@@ -260,14 +260,31 @@ class Gpu:
             "launch", driver.launchKernel, function, x, y, z, i, j, k, shared, stream, parameters, 0
         )
 
-    def capture(self, stream: int, record: Callable[[], None]) -> int:
-        """Return an executable graph of what `record` queues on `stream`."""
+    def capture(self, record: Callable[[int], None]) -> int:
+        """Return an executable graph of what `record` queues on the stream that it is given."""
+        executable, stream = 0, self.new_stream()
+        try:
+            try:
+                graph = self._record_graph(stream, record)
+                try:
+                    executable = self._call("make a graph", runtime.graphInstantiate, graph)
+                finally:
+                    self._release(runtime.graphDestroy, graph)
+            finally:
+                self.destroy_stream(stream)
+        except BaseException:
+            if executable:  # Ctrl-C came while one of the other two was being freed
+                self.destroy_graph(executable)
+            raise
+        return executable
+
+    def _record_graph(self, stream: int, record: Callable[[int], None]) -> int:
         with self._capturing:
             try:
                 # Relaxed, so that this thread and others may go on allocating and loading kernels.
                 mode = runtime.streamCaptureModeRelaxed
                 self._call("capture", runtime.streamBeginCapture, stream, mode)
-                record()
+                record(stream)
                 graph = self._end_capture(stream)
             except BaseException:
                 # Wherever Ctrl-C came: an open capture would fail every wait for the whole GPU.
@@ -275,10 +292,7 @@ class Gpu:
                     if self._is_capturing(stream):
                         self._release(runtime.graphDestroy, self._end_capture(stream))
                 raise
-        try:
-            return self._call("make a graph", runtime.graphInstantiate, graph)
-        finally:
-            self._release(runtime.graphDestroy, graph)
+        return graph
 
     def _is_capturing(self, stream: int) -> bool:
         try:

@@ -276,11 +276,7 @@ class CudaBackend(Backend):
 
     @hookimpl
     def hal_capture(self, record: Callable[[Handle], None]) -> Handle:
-        stream = self.hal_stream()
-        try:
-            graph = self._gpu.capture(stream.value, lambda: record(stream))
-        finally:
-            stream.destroy()
+        graph = self._gpu.capture(lambda stream: record(Handle(stream, lambda: None)))
         return Handle(graph, functools.partial(self._gpu.destroy_graph, graph))
 
     @hookimpl

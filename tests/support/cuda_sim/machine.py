@@ -73,7 +73,7 @@ class Machine:
         self.memory = AddressSpace(self)
         self.handles, self.contexts, self.peers, self.poisoned = {}, set(), set(), {}
         self.legacy = {gpu: Stream(gpu) for gpu in range(self.gpu_count)}
-        self.busy = {}
+        self.busy, self._written_off = {}, []
         self._numbers = itertools.count(0x1000, 0x10)
         self._injected, self._started_in = {}, None
 
@@ -97,7 +97,13 @@ class Machine:
     def leaks(self):
         with self.lock:
             owned = [*self.handles.values(), *self.memory.regions()]
-            return [each for each in owned if each.gpu not in self.poisoned]
+            known = set(map(id, self._written_off))
+            return [x for x in owned if x.gpu not in self.poisoned and id(x) not in known]
+
+    def write_off(self):
+        """Return what has leaked since the last time, and stop counting it as a leak."""
+        self._written_off += (leaks := self.leaks())
+        return [each for each in leaks if not hasattr(each, "module")]  # which counts for it
 
     # For the stand-ins
 
