@@ -88,4 +88,5 @@ setup(
     packages=["hal", *(f"hal.{name}" for name in find_packages("hal")), "plughal_shm"],
     ext_modules=extensions(),
     cmdclass={"build_ext": OptionalBuild},
+    options={"build": {"build_base": os.getenv("PLUGHAL_BUILD_DIR", "build")}},  # for tox
 )

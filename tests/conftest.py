@@ -18,6 +18,7 @@ from hal.plugin import discovery
 pytest.register_assert_rewrite("support", "hal.testing")
 pytest_plugins = ["hal.testing.plugin"]
 
+from support.matrix import COLLECTED, is_unasked  # noqa: E402
 from support.service import Service  # noqa: E402
 from support.variants import VARIANTS, parameters, prepare  # noqa: E402
 
@@ -33,6 +34,7 @@ settings.load_profile("seeded")
 _numbers = itertools.count()
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` has had its turn
 def pytest_collection_modifyitems(config, items):
     """Leave out what runs only if asked for, and what a variant lacks, so that a skip is news."""
 
@@ -40,12 +42,16 @@ def pytest_collection_modifyitems(config, items):
         name = getattr(getattr(item, "callspec", None), "params", {}).get("backend")
         return name in VARIANTS and any(map(item.get_closest_marker, VARIANTS[name].lacks))
 
-    def is_left_out(item):
-        unasked = (name for name in ("soak", "sanitized") if name not in config.option.markexpr)
-        return any(map(item.get_closest_marker, unasked)) or is_lacking(item)
-
-    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
-    items[:] = itertools.filterfalse(is_left_out, items)
+    collected = config.stash[COLLECTED] = {}
+    kept, left_out = [], []
+    for item in items:
+        markers = frozenset(mark.name for mark in item.iter_markers())
+        if not (is_left_out := is_lacking(item)):
+            collected[markers] = item.nodeid
+            is_left_out = is_unasked(markers, config.option.markexpr)
+        (left_out if is_left_out else kept).append(item)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = kept
 
 
 def pytest_collection_finish():
@@ -150,6 +156,8 @@ def machine(request, monkeypatch):
     """Simulated GPUs under the cuda backend, here and in child processes. Nothing may leak."""
     pytest.importorskip("cupy")
     pytest.importorskip("plughal_cuda")
+    if not shutil.which("g++"):
+        pytest.skip("the simulator needs g++ to run kernels")
     from support import cuda_sim
 
     tests = Path(__file__).parent

@@ -19,10 +19,10 @@ class Part(NamedTuple):
 
 
 class _Topic(NamedTuple):
-    """Some of a backend's tests: those that `words` picks, and no earlier topic does."""
+    """Some of a backend's tests: those in its files with its markers, and no earlier topic's."""
 
     summary: str
-    words: str
+    markers: str
     files: tuple[str, ...]
     #: The little that a rehearsal runs.
     sample: str
@@ -32,21 +32,20 @@ class _Topic(NamedTuple):
 _SUITE = "tests/testing/test_conformance.py"
 _ALL, _FOR_ALL = ("tests",), ("PIL", "safetensors")
 _A_PROGRAM = f"{_SUITE}::TestModel::test_random_programs_with_launches[{{}}-11]"
-_MOVES_DATA = "TestViews or TestTiming or TestModel or TestCapture or TestExchange"
-_SHARES = "TestLending or TestExchange or TestDeviceBundles or test_resident"
+_WITH_CUPY = "tests/plugins/cuda/test_cuda_libraries.py"
 _TOPICS = {
     "isolated": _Topic(
         "isolated devices", "isolated", (_SUITE,), _A_PROGRAM.replace("{}", "{}-isolated")
     ),
     "staged": _Topic(
         "staging, and memory as if it were not coherent",
-        "vulkan-staged or vulkan-noncoherent",
+        "staged or noncoherent",
         (_SUITE,),
         _A_PROGRAM.replace("{}", "{}-noncoherent"),
     ),
     "slang": _Topic(
         "Slang kernels",
-        "test_slang.py",
+        "slang",
         ("tests/kernels/test_slang.py",),
         "tests/kernels/test_slang.py::test_every_invocation_runs_once[{}]",
         ("slangpy",),
@@ -60,17 +59,17 @@ _TOPICS = {
     ),
     "cupy": _Topic(
         "the exchange with CuPy",
-        "test_cuda_libraries.py",
-        ("tests/plugins/cuda/test_cuda_libraries.py",),
-        "tests/plugins/cuda/test_cuda_libraries.py::test_an_export_keeps_its_order",
+        "",
+        (_WITH_CUPY,),
+        f"{_WITH_CUPY}::test_an_export_keeps_its_order",
     ),
     "sharing": _Topic(
         "lent tensors, and bundles on the device",
-        _SHARES,
+        "sharing",
         (_SUITE, "tests/shared/test_resident.py"),
         f"{_SUITE}::TestLending::test_a_tensor_arrives_with_its_spec_on_the_same_device[{{}}]",
     ),
-    "suite": _Topic("the conformance suite", "test_conformance.py", (_SUITE,), _A_PROGRAM),
+    "suite": _Topic("the conformance suite", "suite", (_SUITE,), _A_PROGRAM),
     "rest": _Topic(
         "the backend's own tests, faults and values",
         "",
@@ -80,8 +79,8 @@ _TOPICS = {
     ),
 }
 #: These repeat the suite, and an isolated device starts a process for each test. So they run less.
-_ONLY = {"isolated": _MOVES_DATA, "staged": f"{_MOVES_DATA} or TestTransfers or TestTensors"}
-_IGNORED = ("--ignore=tests/project/test_install.py", "--ignore=tests/project/test_check_gpu.py")
+_ONLY = {"isolated": "hazards", "staged": "hazards or copies"}
+_IGNORED = ("tests/project/test_install.py", "tests/project/test_check_gpu.py")
 _PYTEST = ("pytest", "pytest_timeout", "hypothesis")
 _NEEDS = {
     "cuda": ("cuda",),
@@ -97,15 +96,16 @@ sys.exit(load_core())  # the build itself never fails
 
 def _tests(backend: str, name: str, is_rehearsal: bool) -> Part:
     topic, earlier = _TOPICS[name], list(_TOPICS)[: list(_TOPICS).index(name)]
-    wanted = [f"({words})" for words in (topic.words, _ONLY.get(name)) if words]
-    words = " and ".join([*wanted, *(f"not ({_TOPICS[each].words})" for each in earlier)])
-    mark, options = backend, [*topic.files, *_IGNORED]
+    wanted = [f"({markers})" for markers in (topic.markers, _ONLY.get(name)) if markers]
+    wanted += [f"not ({markers})" for each in earlier if (markers := _TOPICS[each].markers)]
+    ignored = [*_IGNORED, *[_WITH_CUPY] * (name == "rest")]
+    mark, options = backend, [*topic.files, *(f"--ignore={file}" for file in ignored)]
     if is_rehearsal:
         mark, variant = ("cupy", "cuda-sim") if backend == "cuda" else (backend, backend)
         options = [topic.sample.format(variant)]
     elif find_spec("xdist"):
         options += ["-n", str(min(len(os.sched_getaffinity(0)), 4))]
-    options += ["-m", mark, "-k", words, "-q", "--tb=short", "-p", "no:cacheprovider"]
+    options += ["-m", " and ".join([mark, *wanted]), "-q", "--tb=short", "-p", "no:cacheprovider"]
     needs = (*_PYTEST, *topic.needs, *_NEEDS[backend])
     return Part(f"{backend}-{name}", topic.summary, ("-m", "pytest", *options), needs, backend)
 

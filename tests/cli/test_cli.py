@@ -21,6 +21,7 @@ from hal.plugin import hookimpl, wrap
 from support.commands import COMMAND, invoke, printed, refusal, reported
 from support.processes import background_python, run_python, wait_until
 
+pytestmark = pytest.mark.quick
 BACKEND = """
 from hal.errors import BackendUnavailableError
 from hal.plugin import Backend, DeviceInfo, hookimpl

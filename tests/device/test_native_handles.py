@@ -10,6 +10,8 @@ import pytest
 import hal
 from support.variants import parameters, prepare
 
+pytestmark = pytest.mark.hazards
+
 
 @pytest.fixture(params=parameters(["vulkan", "vulkan-staged"]))
 def backend(request):

@@ -29,6 +29,7 @@ from support.processes import TESTS
 from support.trees import Layer, Point
 from support.variants import parameters, prepare
 
+pytestmark = pytest.mark.core
 GOLDEN = (TESTS / "golden/version-1.bundle").read_bytes()
 
 
@@ -45,6 +46,7 @@ def read_all(tree):
 
 
 @fuzzing.rounds(3000)
+@pytest.mark.fuzz
 def test_a_damaged_bundle_is_read_or_refused(shm_folder, rounds):
     ends = np.cumsum([64, *struct.unpack_from("<4Q", GOLDEN, 16)])
     arrays, outline, layout, values = (GOLDEN[a:b] for a, b in zip(ends, ends[1:]))  # noqa: RUF007
@@ -85,6 +87,7 @@ class Reader:
 
 
 @fuzzing.rounds(1500)
+@pytest.mark.fuzz
 def test_a_damaged_request_harms_only_its_call_or_its_client(rounds, caplog):
     chance, outcomes, hooks = random.Random(0), collections.Counter(), host_hooks()
 
@@ -117,6 +120,7 @@ def test_a_damaged_request_harms_only_its_call_or_its_client(rounds, caplog):
 
 
 @fuzzing.rounds(600)
+@pytest.mark.fuzz
 def test_a_damaged_reply_is_read_or_refused(rounds):
     chance, outcomes, hooks = random.Random(0), collections.Counter(), host_hooks()
     report = json.loads(json.dumps(describe_exception(ExceptionGroup("all", [OSError(2, "no")]))))
@@ -150,6 +154,7 @@ def test_a_damaged_reply_is_read_or_refused(rounds):
     in_little_memory(fuzz)
 
 
+@pytest.mark.fuzz
 def test_a_call_that_nobody_withdrew_does_not_pass_for_cancelled():
     hooks = host_hooks()
     listener, _ = hooks.hal_listen("liar")
@@ -169,6 +174,7 @@ def test_a_call_that_nobody_withdrew_does_not_pass_for_cancelled():
         hooks.hal_hang_up(listener)
 
 
+@pytest.mark.fuzz
 def test_an_array_whose_strides_overflow_is_refused(spawn, monkeypatch):
     worker, array = spawn(), hal.shared_array(5, "u1")
     lie = np.lib.stride_tricks.as_strided(array, strides=(1 << 62,))
@@ -178,6 +184,7 @@ def test_an_array_whose_strides_overflow_is_refused(spawn, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["\ud800", "a\0"], ids=["surrogate", "null"])
+@pytest.mark.fuzz
 def test_a_class_with_a_name_that_none_can_have_is_refused(name):
     record = collections.namedtuple("Record", "x")
     with hal.Server(Reader(), "reader").start(), hal.connect("reader") as client:
@@ -196,12 +203,14 @@ def test_a_class_with_a_name_that_none_can_have_is_refused(name):
     ],
     ids=["offset", "size", "sum"],
 )
+@pytest.mark.fuzz
 def test_a_structure_whose_fields_overflow_is_refused(shm_folder, structure):
     store(shm_folder, forge({"tree": "a"}, [[[structure, [0]]], [0], [1]]))
     with pytest.raises(hal.CorruptDataError, match="outside its item"):
         hal.attach("stored")
 
 
+@pytest.mark.fuzz
 def test_a_field_of_countless_empty_items_is_refused(shm_folder):
     structure = {"names": ["a"], "formats": [[{"names": [], "formats": []}, [2**31 - 1]]]}
     store(shm_folder, forge({"tree": "a"}, [[[structure, [0]]], [0], [1]]))
@@ -209,6 +218,7 @@ def test_a_field_of_countless_empty_items_is_refused(shm_folder):
         hal.attach("stored")
 
 
+@pytest.mark.fuzz
 def test_a_numpy_string_that_is_not_unicode_is_refused(shm_folder):
     payload = b'"<U1"\n' + struct.pack("<I", 0x110000)
     values = struct.pack("<cQ", b"g", len(payload)) + payload
@@ -217,6 +227,7 @@ def test_a_numpy_string_that_is_not_unicode_is_refused(shm_folder):
         hal.attach("stored")
 
 
+@pytest.mark.fuzz
 def test_a_slot_that_only_claims_to_be_huge_is_not_filled():
     hollow = system.memfd(b"hollow")
     os.ftruncate(hollow.fileno(), 1 << 30)

@@ -12,6 +12,7 @@ from hal._native.terms import MAX_ITEMS, MAX_METADATA_BYTES
 from support.forging import forge, store
 from support.service import Service
 
+pytestmark = pytest.mark.core
 MIB = 1 << 20
 ROW = [np.zeros(1)] * 4096
 

@@ -34,6 +34,7 @@ from support.fences import fenced_bytes, fenced_memory, meddler
 from support.fuzzing import bytes_of, damage_bytes, damage_field, damage_message, each_round
 from support.trees import Layer, Point
 
+pytestmark = [pytest.mark.core, pytest.mark.fuzz]
 needs_ring = pytest.mark.skipif(not hal.compiled, reason="only the compiled core has a ring")
 
 VALUES = [None, True, 0, -129, 2**63 - 1, -(2**63), 1 << 80, 1.5, 2j, "", "größe\ud800", b"bytes"]

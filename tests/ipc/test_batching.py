@@ -23,6 +23,7 @@ def results(futures):
     return [future.result() for future in futures]
 
 
+@pytest.mark.core
 def test_a_full_batch_runs_at_once_and_each_caller_gets_its_own_result(model):
     futures = [
         model.submit("by_four", 1),

@@ -18,6 +18,7 @@ from hal.ipc.wire import slots
 from hal.testing.comparing import assert_same
 from support.processes import forked, mapped_slots, run_python, slot_sizes, wait_until
 
+pytestmark = [pytest.mark.quick, pytest.mark.core]
 #: Counts of int64: copied out of the slot, and leased in it.
 SIZES = pytest.mark.parametrize("count", [100, 100_000], ids=["small", "large"])
 

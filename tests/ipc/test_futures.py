@@ -19,6 +19,8 @@ from hal.plugin import hookimpl, wrap
 from support.interrupts import interrupted_runs
 from support.processes import run_python, wait_until
 
+pytestmark = [pytest.mark.quick, pytest.mark.core]
+
 
 class Readers:
     """Counts the replies that each thread reads."""

@@ -12,6 +12,7 @@ import hal
 from support.processes import mapped_slots, slot_sizes, wait_until
 from support.service import Service
 
+pytestmark = pytest.mark.core
 MIB = 1 << 20
 
 

@@ -13,6 +13,7 @@ from hal.testing.comparing import assert_same
 from hal.testing.watching import hook_calls
 from support.processes import background_python, forked, run_python, slot_sizes, wait_until
 
+pytestmark = pytest.mark.core
 GRID = np.arange(1 << 18, dtype="f8").reshape(512, 512)
 VIEWS = [
     lambda a: a,

@@ -32,6 +32,7 @@ def settled(model, name):
 
 
 @BOTH_KINDS
+@pytest.mark.core
 def test_items_come_whole_and_in_order_to_for_and_to_async_for(model, kind):
     async def collect(stop):
         return [item async for item in await model.submit(kind + "count", stop)]

@@ -18,6 +18,7 @@ from support.interrupts import may_be_interrupted
 from support.processes import background_python, is_running, run_python, wait_until
 from support.service import Service
 
+pytestmark = pytest.mark.core
 LINGERING_THREAD = "import threading; threading.Thread(target=time.sleep, args=[600]).start()"
 
 

@@ -16,6 +16,7 @@ from hal.testing.watching import hook_calls
 from support.processes import is_running, open_descriptors, run_python, wait_until
 from support.variants import VARIANTS, prepare
 
+pytestmark = pytest.mark.hazards
 NAMES = [name for name in VARIANTS if name.endswith("-isolated")]
 
 

@@ -5,6 +5,8 @@ import pytest
 
 import hal
 
+pytestmark = pytest.mark.core
+
 
 @pytest.fixture
 def cpu():

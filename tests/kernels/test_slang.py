@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 import threading
@@ -18,6 +19,7 @@ ROOT = TESTS.parent
 pytestmark = [
     pytest.mark.slang,
     pytest.mark.skipif(not importlib.util.find_spec("slangpy"), reason="slangpy is not installed"),
+    pytest.mark.skipif(not shutil.which("c++"), reason="there is no C++ compiler"),
 ]
 
 
@@ -106,6 +108,7 @@ def test_every_target_takes_the_same_parameters(device):
 
 
 @runs
+@pytest.mark.in_kernels
 def test_every_kind_of_parameter_arrives(device):
     items = np.array([((0, 0, 0), 0, (0, 0)), ((1, 2, 3), 4, (5, 6))], "3f4,f4,2i4")
     reads = device.put([items, np.array([3], "f4"), np.array([0, 0.5], "f2")])
@@ -364,6 +367,7 @@ def test_the_image_filters_stages_compile(device):
 
 
 @runs
+@pytest.mark.in_kernels
 def test_the_examples_match_numpy(backend, tmp_path):
     def printed(name, *arguments):
         command = [sys.executable, ROOT / "examples" / name, *arguments]

@@ -9,6 +9,8 @@ import pytest
 from hal._native import Lock
 from support.interrupts import on_another_thread
 
+pytestmark = pytest.mark.quick
+
 
 def test_it_lets_one_thread_in_at_a_time_and_strands_none():
     lock, counts = Lock(), [0]

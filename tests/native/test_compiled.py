@@ -12,6 +12,7 @@ import plughal_shm
 from hal.testing.comparing import assert_same
 from support.processes import background_python, run_python
 
+pytestmark = [pytest.mark.quick, pytest.mark.core]
 SERVE = "from support.service import Service; hal.serve(Service(), 'service', threads={})"
 TREES = [
     None,

@@ -4,6 +4,8 @@ import pytest
 
 import hal
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture(autouse=True)
 def project(tmp_path, monkeypatch, install_backend, only_these_backends):

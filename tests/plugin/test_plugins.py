@@ -14,7 +14,7 @@ from plughal_shm import ShmBackend
 from support.processes import TESTS, run_python
 from support.service import Service
 
-pytestmark = pytest.mark.usefixtures("only_these_backends")
+pytestmark = [pytest.mark.quick, pytest.mark.usefixtures("only_these_backends")]
 HOOKS = {name for name in dir(HookSpecs) if name.startswith("hal_")}
 
 

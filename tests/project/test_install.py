@@ -1,6 +1,7 @@
 """A new user's first steps: install in a clean environment, and run the examples and the docs."""
 
 import ast
+import os
 import re
 import shutil
 import subprocess
@@ -77,7 +78,8 @@ def assert_recovered(printed):
     assert "Left in shared memory: nothing" in printed
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.skipif(not shutil.which(os.getenv("CC", "cc")), reason="there is no C compiler")
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_the_quickstart_runs_on_the_compiled_core(origin, python, tmp_path):
     python = python if origin == "wheel" else install(tmp_path, origin)
     assert "The compiled core is in use." in run(python, "-m", "hal", "devices", cwd=tmp_path)
@@ -119,7 +121,7 @@ def test_the_pool_example_survives_a_segfault(python, tmp_path):
 
 
 def test_the_code_in_the_docs_runs(python, tmp_path):
-    programs = list(map(code_of, [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]))
+    programs = list(map(code_of, [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]))
     assert programs[0]
     for program in filter(None, programs):
         run(python, "-W", "error", "-c", program, cwd=tmp_path)

@@ -3,7 +3,11 @@
 import subprocess
 import sys
 
+import pytest
+
 from support.processes import run_python
+
+pytestmark = pytest.mark.core
 
 
 def test_a_script_needs_no_guard_and_its_initializer_sets_its_globals():

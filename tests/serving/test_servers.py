@@ -25,6 +25,7 @@ from hal.tree.messages import pack
 from support.processes import background_python, forked, run_python, slot_sizes, wait_until
 from support.service import Service
 
+pytestmark = pytest.mark.core
 MIB = 1 << 20
 CALL_HEADING = bytes([signals.VERSION, signals.CALL, 0, 0, 0])
 CLIENT = """

@@ -15,6 +15,7 @@ from support.forging import forge, store
 from support.processes import TESTS
 from support.trees import Layer, Point
 
+pytestmark = [pytest.mark.quick, pytest.mark.core]
 GOLDEN = (TESTS / "golden" / "version-1.bundle").read_bytes()
 _TIED = np.arange(6, dtype="<f4").reshape(2, 3)
 GOLDEN_TREE = {

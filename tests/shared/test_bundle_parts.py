@@ -12,6 +12,7 @@ from support.forging import store
 from support.processes import TESTS
 from support.trees import Layer, Point
 
+pytestmark = pytest.mark.core
 GOLDEN = TESTS / "golden/version-2.bundle"
 _TIED = np.arange(6, dtype="<f4").reshape(2, 3)
 PARTS = {

@@ -19,6 +19,7 @@ from plughal_shm.system import pidfd  # some builds of Python lack os.pidfd_open
 from support.processes import background_python, forked, open_descriptors, run_python
 from support.trees import Layer, Point
 
+pytestmark = [pytest.mark.quick, pytest.mark.core]
 DATA = np.arange(100_000)
 
 

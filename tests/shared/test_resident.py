@@ -32,6 +32,7 @@ from support.processes import (
 )
 from support.variants import parameters, prepare
 
+pytestmark = pytest.mark.sharing
 TREE = {"w": np.arange(50_000.0), "b": np.ones(3, "f4"), "step": 3}
 PUBLISH = "{'w': np.arange(50_000.0), 'b': np.ones(3, 'f4'), 'step': 3}"
 MORTAL = """

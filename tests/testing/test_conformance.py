@@ -12,11 +12,31 @@ from hal.testing import model, suite
 from support.hosts import host_backend  # noqa: F401 (for the tests of channels and the store)
 from support.processes import run_python
 
+#: The project's own markers, for the suite's files. The suite itself has only capabilities.
+MARKERS = {
+    "test_capture": "hazards core",
+    "test_device_bundles": "sharing",
+    "test_exchange": "hazards sharing",
+    "test_hazards": "hazards core quick",
+    "test_kernels": "core in_kernels quick",
+    "test_lending": "hazards sharing",
+    "test_model": "hazards core",
+    "test_pool": "core",
+    "test_streams": "hazards",
+    "test_specs": "in_kernels",
+    "test_tensors": "copies in_kernels quick",
+    "test_timing": "copies",
+    "test_transfers": "copies core",
+    "test_views": "copies in_kernels",
+}
+
 for _found in pkgutil.iter_modules(suite.__path__):
     _members = vars(importlib.import_module(f"{suite.__name__}.{_found.name}"))
     _tests = {name: staticmethod(test) for name, test in _members.items() if name[:5] == "test_"}
+    _marks = [getattr(pytest.mark, name) for name in MARKERS.get(_found.name, "").split()]
+    _marks += [_members["pytestmark"]] if "pytestmark" in _members else []
     _name = _found.name.title().replace("_", "")
-    globals()[_name] = type(_name, (), {**_tests, "pytestmark": _members.get("pytestmark", [])})
+    globals()[_name] = type(_name, (), {**_tests, "pytestmark": [pytest.mark.suite, *_marks]})
 
 
 def nothing(*arguments):

@@ -24,6 +24,7 @@ from support.objects import Box, Colour, Graph, Labelled, Output, register_graph
 from support.processes import TESTS, run_python
 from support.service import Service
 
+pytestmark = [pytest.mark.quick, pytest.mark.core]
 GRID = np.arange(6.0).reshape(2, 3)
 OBJECTS = [
     Colour.RED,

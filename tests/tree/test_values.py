@@ -18,6 +18,7 @@ from hal.testing.comparing import assert_same
 from support.trees import Layer, Point
 from support.variants import without_pickles
 
+pytestmark = pytest.mark.core
 GRID = np.arange(12).reshape(3, 4)
 LARGE = np.arange(1200 * 1000, dtype=np.int64).reshape(1200, 1000)
 

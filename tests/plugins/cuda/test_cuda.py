@@ -276,6 +276,7 @@ def test_a_process_cannot_import_its_own_export(device):
     hooks.hal_free(memory)
 
 
+@pytest.mark.in_kernels
 def test_the_examples_in_cuda_c_match_numpy(backend, tmp_path, monkeypatch):
     monkeypatch.setitem(os.environ, "HAL_BACKEND", backend)
     printed = python(ROOT / "tests/golden/image_filter.py", cwd=tmp_path)
@@ -290,6 +291,7 @@ def test_one_setting_moves_the_docs_to_cuda(backend, monkeypatch):
     python("-c", "".join(code_of(ROOT / f"docs/{page}.md") for page in pages))
 
 
+@pytest.mark.in_kernels
 def test_a_file_with_macros_constants_a_vector_and_dynamic_shared_memory(device, tmp_path):
     (path := tmp_path / "reverse.cu").write_text(cuda_kernels.REVERSE)
     (header := tmp_path / "items.h").write_text("using ITEM = TYPE;")

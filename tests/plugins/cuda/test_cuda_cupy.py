@@ -118,7 +118,7 @@ def every_kernel():
             texts += [
                 names.get("CUDA_HEADER", "") + v for k, v in names.items() if k.endswith("_CUDA")
             ]
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
         constants = (n for n in ast.walk(ast.parse(code_of(page))) if isinstance(n, ast.Constant))
         texts += [node.value for node in constants if "__global__" in str(node.value)]
         texts += re.findall(r"```cuda\n(.*?)```", page.read_text(), re.S)

@@ -19,6 +19,7 @@ simulated = pytest.mark.parametrize("backend", parameters(["cuda-sim"]), indirec
 
 
 @on_both
+@pytest.mark.in_kernels
 def test_threads_meet_at_barriers_and_share_memory_and_atomics(device):
     values = np.random.default_rng(0).integers(0, 1000, 5000, "i4")
     kernel, out = device.kernel(cuda=cuda_kernels.REDUCE), device.zeros(3, "i4")

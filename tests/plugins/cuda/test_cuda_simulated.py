@@ -325,6 +325,7 @@ def test_a_steady_loop_of_large_uploads_pins_no_more_memory(machine, gpu):
     assert "hostAlloc" not in machine.calls
 
 
+@pytest.mark.in_kernels
 def test_many_small_regions_take_few_calls(machine, gpu):
     arrays = [np.full(1000 + index % 3, index, "u2") for index in range(300)]
     tensors = gpu.allocate([hal.TensorSpec.of(array) for array in arrays])

@@ -15,6 +15,7 @@ from hal.plugin import Descriptor, Export
 from plughal_shm import ShmBackend, lanes, system
 from support.processes import background_python, wait_until
 
+pytestmark = pytest.mark.core
 shm = ShmBackend()
 needs_ring = pytest.mark.skipif(not hal.compiled, reason="only the compiled core has a ring")
 on_a_ring = pytest.mark.parametrize("lane", [pytest.param("Ring", marks=needs_ring)], indirect=True)
