@@ -59,7 +59,8 @@ class Calls:
             if id(channel) not in self._keys:
                 self._invite(channel)
             details = {"thread": threading.current_thread().name}
-            self._made.begin(call, _name(kind, method), details, self._arrow(call, _OUT))
+            track = self._made.begin(call, _name(kind, method), details)
+            track.moment("request", self._arrow(call, _OUT))
         elif kind in _REPLIES:
             self._served.end(call.__eq__, _REPLIES[kind])
             if number == 0:  # a worker has been made, and knows what it is

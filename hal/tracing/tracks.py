@@ -40,6 +40,10 @@ class Track:
     def whole(self, name: str, start: int, stop: int, details: Details, fields: str = "") -> None:
         self._event("X", start, name, details, f'"dur":{(stop - start) / 1000:.3f},{fields}')
 
+    def moment(self, name: str, arrow: str) -> None:
+        """A viewer draws an arrow from a slice's end to a slice's start, so one needs its own."""
+        self.whole(name, now := monotonic_ns(), now + 1, {}, arrow)
+
     def around(self, name: str, details: Details) -> Around:
         outcome: Details = {}
         self.begin(name, details)
@@ -135,17 +139,18 @@ class Lanes(Generic[_Key]):
         #: By lane, its open slice. A claim is one step, so needs no lock and is safe from Ctrl-C.
         self._open: dict[int, tuple[_Key, str]] = {}
 
-    def begin(self, key: _Key, name: str, details: Details, fields: str = "") -> None:
+    def begin(self, key: _Key, name: str, details: Details, fields: str = "") -> Track:
         claim = key, name
         lane = next(n for n in itertools.count(1) if self._open.setdefault(n, claim) is claim)
-        self._track(lane).begin(name, details, fields)
+        (track := self._track(lane)).begin(name, details, fields)
+        return track
 
     def end(self, which: Callable[[_Key], bool], details: Details, arrow: str = "") -> None:
         """End the slices whose keys match. `arrow` leads to a reply."""
         found = [(lane, claim[1]) for lane, claim in self._open.copy().items() if which(claim[0])]
         for lane, name in found:
             if arrow:
-                self._track(lane).whole("reply", now := monotonic_ns(), now + 1, {}, arrow)
+                self._track(lane).moment("reply", arrow)
             self._track(lane).end(name, details)
             self._open.pop(lane, None)
 

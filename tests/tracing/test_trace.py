@@ -198,14 +198,16 @@ def test_overlapping_calls_to_a_worker_that_was_running_are_joined_by_arrows(pat
         with pytest.raises(ZeroDivisionError):
             worker.call("evaluate", "1 / 0")
     timeline = Timeline(path)
-    made = [each for each in timeline if each.ends == (False, True)]
+    requests = [each for each in timeline if each.ends == (False, True)]
+    made = [each for each in timeline if "thread" in each.args and "calls made" in each.track]
     assert [each.name for each in made] == ["block", "pid", "pid", "evaluate"]
     assert [each.track[-1] for each in made] == list("1231")
-    for call in made:
-        _, served, reply = (each for each in timeline if each.arrow == call.arrow)
+    for call, request in zip(made, requests, strict=True):
+        _, served, reply = (each for each in timeline if each.arrow == request.arrow)
+        assert (request.name, request.track) == ("request", call.track)
         assert (served.name, served.pid, served.ends) == (call.name, worker.pid, (True, True))
         assert (served.process, reply.name) == ("worker support.service.Service", "reply")
-        assert call.start < served.start < served.stop < reply.start < call.stop
+        assert call.start < request.stop < served.start < served.stop < reply.start < call.stop
     assert [each.args["outcome"] for each in timeline.named("evaluate")] == ["raised"] * 2
 
 
@@ -237,7 +239,7 @@ def test_a_call_that_is_lost_to_ctrl_c_gives_its_track_up(path, spawn):
         wait_until(lambda: upkeep.survey(worker._dispatcher.drivers[0]) == (False, False))
         worker.call("pid")
     timeline = Timeline(path)
-    assert timeline.on("calls made 1") == ["forget", "pid", "reply"]
+    assert timeline.on("calls made 1") == ["forget", "request", "pid", "request", "reply"]
     assert timeline.named("forget")[0].args["outcome"] == "no reply"
 
 
@@ -261,7 +263,7 @@ def test_a_server_joins_one_trace_after_another(path):
             with hal.trace(path):
                 client.call(method)
             calls = [(each.name, each.pid) for each in Timeline(path) if each.ends[1]]
-            assert calls == [(method, os.getpid()), (method, server.pid)]
+            assert calls == [("request", os.getpid()), (method, server.pid)]
 
 
 def test_a_worker_that_is_busy_as_the_trace_ends_cannot_spoil_it(path, spawn):
