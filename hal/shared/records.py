@@ -139,7 +139,7 @@ class BundleWriter:
         whole.node = LIST, None, tuple(node for node, _, _ in self._records)
         ties = tuple(index for _, _, indices in self._records for index in indices)
         whole.ties = ties if len(ties) > len(self._specs) else None
-        frame = Frame(whole, self._specs, b"".join(values for _, values, _ in self._records))
+        frame = Frame.of(whole, self._specs, b"".join(values for _, values, _ in self._records))
         self._hooks.hal_extend(self._draft, frame.nbytes)
         frame.write(self._hooks, self._draft)
         return frame.nbytes

@@ -53,9 +53,9 @@ class Watch:
 
     @property
     def version(self) -> int:
-        """Of the tree that was last returned, or 0. It grows with each publish of the name.
+        """The version of the tree that was last returned, or 0 before the first.
 
-        It is the time of that publish, as `time.time_ns` counts, so processes agree on it.
+        It is the `time.time_ns()` of that publish, so it only grows, and processes agree on it.
         """
         return self._last.number
 

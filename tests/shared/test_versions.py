@@ -12,6 +12,7 @@ import pytest
 
 import hal
 from hal.shared.reading import read_newest
+from hal.testing.comparing import assert_same
 from plughal_shm import folder as folder_module
 from support.forging import store
 from support.hosts import install_file_hosts
@@ -194,6 +195,15 @@ def test_nothing_of_an_old_version_shows_in_a_draft():
         assert not writer.reserve_array(4000, "i8").any()
         writer.flush()
         assert not hal.BundleReader("policy").read_array().any()
+
+
+@pytest.mark.parametrize("size", [3, 5000, 40_000])
+def test_versions_of_one_form_each_have_their_own_arrays_and_values(size):
+    """They share a description, and the later ones are written over the earlier ones' pages."""
+    for step, note in enumerate(["a", "a", "a", "b", "longer", "a", "a", "x" * 5000, "y" * 5000]):
+        tree = {"odd": np.full(3, step, "u1"), "none": np.ones(0), "w": np.arange(size) + step}
+        hal.publish("policy", tree := tree | {"note": note}, replace=True)
+        assert_same(hal.attach("policy"), tree)
 
 
 def publish_more():

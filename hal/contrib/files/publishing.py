@@ -90,7 +90,7 @@ def _upload(source: Source, progress: Progress, tensors: "list[Tensor]") -> None
 
 
 def _store(name: str, source: Source, replace: bool, persist: bool, progress: Progress) -> Bundle:
-    frame = Frame(source.flat, source.specs, encode_values(source.flat.values))
+    frame = Frame.of(source.flat, source.specs, encode_values(source.flat.values))
     total = sum(dtype.itemsize * math.prod(shape) for dtype, shape in source.specs)
     hooks = host_hooks()
     draft = hooks.hal_create(name, frame.nbytes, replace)

@@ -24,6 +24,8 @@ from plughal_shm.holds import Hold, make_room, no_fork
 _IOV_MAX = 1024
 #: Pieces that are smaller than this, on average, are written more quickly by the kernel.
 _MAPPED_PIECE_BYTES = 16 << 10
+#: Up to this size, joining the pieces and copying them as one is quicker still.
+_JOINED_BYTES = 256 << 10
 #: In place of a draft's file, once that belongs to a hold.
 _SPENT = Loose("")
 
@@ -127,9 +129,15 @@ class Draft:
     def write(self, offset: int, pieces: Sequence[Any]) -> None:
         if offset != self._stale_from:
             self._clear_stale()
-        is_worth_mapping = self._is_backed and self.nbytes >= len(pieces) * _MAPPED_PIECE_BYTES
-        if is_worth_mapping and self._is_in_memory():  # a disk may need room even to overwrite
-            offset, pieces = self._overwrite(offset, pieces), ()
+        is_small = self.nbytes <= _JOINED_BYTES
+        if (
+            self._is_backed
+            and (is_small or self.nbytes >= len(pieces) * _MAPPED_PIECE_BYTES)
+            # A disk may need room even to overwrite.
+            and (self._loose.pages is not None or self._is_in_memory())
+        ):
+            offset = self._overwrite(offset, [b"".join(pieces)] if is_small else pieces)
+            pieces = ()
         # Not through a mapping: on new pages that is half as fast, and a full folder is SIGBUS.
         for start in range(0, len(pieces), _IOV_MAX):
             batch = list(pieces[start : start + _IOV_MAX])
@@ -148,9 +156,9 @@ class Draft:
                 mapping.keep_from_children()
                 self._loose.pages = pages = mapping.array()
         for piece in pieces:
-            start, offset = offset, offset + piece.nbytes
-            if offset > start:
-                pages[start:offset] = np.frombuffer(piece, np.uint8)
+            data = np.frombuffer(piece, np.uint8)
+            start, offset = offset, offset + len(data)
+            pages[start:offset] = data
         return offset
 
     def _write_some(self, batch: list[Any], offset: int) -> int:

@@ -43,6 +43,7 @@ def _folder_in(parent: str, user: int) -> str:
     return os.path.join(parent, f"plughal-{user}")
 
 
+@functools.lru_cache(maxsize=256)
 def file_name(name: str, suffix: bytes = BUNDLE_SUFFIX) -> bytes:
     escaped = name.replace("%", "%25").replace("/", "%2F").encode() + suffix
     if len(escaped) > _NAME_MAX:
