@@ -8,7 +8,7 @@ from hal.engine.blocks cimport Block, Span
 @cython.final
 cdef class Storage:
     cdef object __weakref__
-    cdef readonly object engine, kind
+    cdef readonly object engine, kind, stop
     cdef public Block block
     cdef readonly bint freed
     cdef public object linked, pin, loans

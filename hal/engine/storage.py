@@ -18,10 +18,12 @@ from hal.tree.arrays import Array, Shape
 class Storage:
     """A hold on a block, which `free` gives up. An empty one has no block."""
 
-    def __init__(self, engine: Engine, kind: Kind, block: Block | None) -> None:
+    def __init__(self, engine: Engine, kind: Kind, block: Block | None, stop: int = 0) -> None:
         self.engine = engine
         self.kind = kind
         self.block = block
+        #: If it is packed in a block with others: where its bytes end, and padding starts.
+        self.stop = stop
         self.freed = False
         #: For an index table: the tables that it leads to, and the tensors.
         self.linked: tuple[list[Span], list[Span]] | None = None

@@ -78,7 +78,7 @@ def allocate(queue: Queue, specs: dict[int, TensorSpec], made: dict[int, View]) 
                 offsets.append(offsets[-1] + sizes[index] + -sizes[index] % ALIGNMENT)
             block = block_for(engine, offsets[-2] + sizes[pack[-1]], kind, len(pack))
             for index, offset in zip(pack, offsets):
-                storage = Storage(engine, kind, block)
+                storage = Storage(engine, kind, block, offset + sizes[index])
                 made[keys[index]] = view_for(storage, offset, known[wanted[index]])
             del block  # as in `free_all`
     if queue.timeline.captured is not None:  # the tensors are new now, and not at each replay

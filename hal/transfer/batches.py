@@ -18,7 +18,8 @@ from hal.tree.layout import Layout, spec_of
 
 #: A view in C order, and an array of its shape and dtype.
 Pair: TypeAlias = tuple[View, Array]
-_Batch: TypeAlias = list[tuple[Span, Array]]
+#: A span, its array, and how many of the bytes after the span are only padding.
+_Batch: TypeAlias = list[tuple[Span, Array, int]]
 
 _BATCHES_AHEAD = 4
 
@@ -36,13 +37,14 @@ def packer(layout: Layout, arrays: list[Array]) -> Access:
 def write_all(queue: Queue, pairs: Iterable[Pair]) -> None:
     """The tensors do not overlap."""
     alone, batches = _sorted_out(pairs)
-    registered.expect(queue.engine, (array for span, array in alone if span.block.view is None))
-    total = sum(array.nbytes for _, array in alone)
-    for span, array in alone:
+    registered.expect(queue.engine, (array for span, array, _ in alone if span.block.view is None))
+    total = sum(array.nbytes for _, array, _ in alone)
+    for span, array, _ in alone:
         upload(queue, span, array, total)
     for batch in batches:
-        layout = Layout.of(spec_of(array) for _, array in batch)
-        source = staged(queue.engine, layout.nbytes, packer(layout, [array for _, array in batch]))
+        arrays = [array for _, array, _ in batch]
+        layout = Layout.of(map(spec_of, arrays))
+        source = staged(queue.engine, layout.nbytes, packer(layout, arrays))
         for memory, (spans, regions) in _by_memory(batch, layout, source, 0).items():
             queue.submit([source], spans, "hal_copy", (source.block.memory, memory, regions))
         queue.pace(layout.nbytes)
@@ -52,9 +54,9 @@ def read_all(queue: Queue, pairs: Iterable[Pair]) -> None:
     alone, batches = _sorted_out(pairs)
     pending: deque[tuple[Span, Any]] = deque()
     for batch in batches:
-        layout = Layout.of(spec_of(array) for _, array in batch)
+        layout = Layout.of(spec_of(array) for _, array, _ in batch)
         target = queue.engine.allocate(layout.nbytes, "host").whole()
-        # Reading the padding between leaves does no harm, and saves keeping track of it.
+        # Reading what lies between leaves does no harm, even if it is not padding.
         for memory, (spans, regions) in _by_memory(batch, layout, target, ALIGNMENT - 1).items():
             backwards = [(start, to, size) for to, start, size in regions]
             writes = [target.part(to - target.offset, size) for to, _, size in regions]
@@ -62,7 +64,7 @@ def read_all(queue: Queue, pairs: Iterable[Pair]) -> None:
         queue.checkpoint()
 
         def consume(view: Any, at: int, layout: Layout = layout, batch: _Batch = batch) -> None:
-            for source, (_, array) in zip(layout.views(view[at:]), batch):
+            for source, (_, array, _) in zip(layout.views(view[at:]), batch):
                 copy_array(array, source)
 
         pending.append((target, consume))
@@ -70,7 +72,7 @@ def read_all(queue: Queue, pairs: Iterable[Pair]) -> None:
             read_in_place(queue, *pending.popleft())
     while pending:
         read_in_place(queue, *pending.popleft())
-    for span, array in alone:
+    for span, array, _ in alone:
         download(queue, span, array)
 
 
@@ -81,10 +83,11 @@ def _sorted_out(pairs: Iterable[Pair]) -> tuple[_Batch, Iterator[_Batch]]:
     for view, array in pairs:
         if (span := view.span()) is not None:
             is_small = span.block.view is None and view.nbytes < SMALL_BYTES
-            (small if is_small else alone).append((span, array))
+            padding = -span.stop % ALIGNMENT if span.stop == view.storage.stop else 0
+            (small if is_small else alone).append((span, array, padding))
     if len(small) == 1:
         alone.append(small.pop())
-    groups = packs(range(len(small)), [array.nbytes for _, array in small])
+    groups = packs(range(len(small)), [array.nbytes for _, array, _ in small])
     return alone, ([small[index] for index in group] for group in groups)
 
 
@@ -93,16 +96,19 @@ def _by_memory(
 ) -> dict[Memory, tuple[list[Span], list[Region]]]:
     """Each allocation's spans, and the regions that copy to them.
 
-    Leaves that lie in one block as they do in `layout`, at most `gap` apart, become one of each.
+    Leaves that lie in one block as they do in `layout` become one of each, if only padding or at
+    most `gap` bytes are between them.
     """
     runs: list[list[Any]] = []
     run: list[Any] = [None]
-    for (span, _), offset in zip(batch, layout.offsets()):
+    reach = 0
+    for (span, _, padding), offset in zip(batch, layout.offsets()):
         block, start, stop = span.block, span.start, span.stop
-        if block is run[0] and start - run[2] <= gap and start - run[1] == offset - run[3]:
+        if block is run[0] and start <= reach and start - run[1] == offset - run[3]:
             run[2] = stop
         else:
             runs.append(run := [block, start, stop, offset])
+        reach = stop + max(padding, gap)
     groups: dict[Memory, tuple[list[Span], list[Region]]] = defaultdict(lambda: ([], []))
     for block, start, stop, offset in runs:
         spans, regions = groups[block.memory]

@@ -181,7 +181,8 @@ def _put_small(queue: Queue, leaves: list[Any], made: dict[int, View]) -> None:
         layout = Layout.of(specs)
         block = block_for(engine, layout.nbytes, "device", len(pack))
         for index, offset, (dtype, shape) in zip(pack, layout.offsets(), specs):
-            made[index] = View(Storage(engine, "device", block), offset, dtype, shape)
+            storage = Storage(engine, "device", block, offset + sizes[index])
+            made[index] = View(storage, offset, dtype, shape)
         if block is not None:
             upload_with(queue, block.whole(), packer(layout, arrays))
         del block  # as in `free_all`

@@ -262,6 +262,17 @@ def test_put_and_get_do_work_in_proportion_to_their_leaves(device):
     assert calls(3000) <= 10.5 * calls(300)
 
 
+@pytest.mark.parametrize("parts", [np.s_[:, :], np.s_[:-1, :], np.s_[1:, 1:], np.s_[:, 1:]])
+def test_put_into_parts_of_small_neighbours_changes_nothing_between_them(device, parts):
+    expected = [np.arange(13, dtype="u4"), np.arange(13, dtype="u4")]
+    tensors = device.put(expected)
+    for array, part in zip(expected, parts):
+        array[part] = 99
+    targets = [tensor[part] for tensor, part in zip(tensors, parts)]
+    device.put([array[part] for array, part in zip(expected, parts)], out=targets)
+    assert_same(device.get(tensors), expected)
+
+
 @pytest.mark.register
 def test_a_bundle_is_not_staged_and_may_be_dropped_at_once(device, hold):
     expected = {"odd": np.ones(3, "u1"), "large": np.arange(3 * MIB, dtype="i8")}
