@@ -308,6 +308,22 @@ def test_a_slow_collector_leaves_a_file_that_has_come_to_persist_again(shm_folde
     assert (inode(shm_folder), hal.attach("policy", key="step")) == (before, 3)
 
 
+def test_a_collector_does_not_mind_a_writer_that_removes_its_own_draft(shm_folder, monkeypatch):
+    """A writer with no O_TMPFILE does that, if a collector has locked its new file first."""
+    publish(0)
+    (draft := shm_folder / "lost.draft").touch()
+    leads_to = folder_module.Folder.leads_to
+
+    def then_removed(folder, file, status):
+        found = leads_to(folder, file, status)
+        if file == b"lost.draft":
+            draft.unlink()
+        return found
+
+    monkeypatch.setattr(folder_module.Folder, "leads_to", then_removed)
+    assert (hal.gc(), draft.exists()) == (0, False)
+
+
 def test_a_slow_reader_finds_a_file_that_has_come_to_persist_again(shm_folder, monkeypatch):
     republish_around_a_look(monkeypatch)
     before = inode(shm_folder)

@@ -207,7 +207,8 @@ class Folder:
         if status is None or (is_bundle and status.st_mode & stat.S_ISVTX):
             locks.unlock(descriptor, locks.COLLECTOR)
             return 0
-        os.unlink(file, dir_fd=self.descriptor)
+        with contextlib.suppress(FileNotFoundError):  # a writer that lost the lock drops its alias
+            os.unlink(file, dir_fd=self.descriptor)
         return status.st_size
 
     def refuse_if_taken(self, file: bytes, descriptor: int) -> None:
