@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from hal.testing.comparing import assert_same
+from support.variants import parameters
 
-pytestmark = pytest.mark.dlpack
+VARIANTS = parameters(["shm", "vulkan", "vulkan-staged", "cuda-sim", "cuda"])
+pytestmark = pytest.mark.parametrize("backend", VARIANTS, indirect=True)
 
 
 @pytest.fixture(params=[pytest.param(n, marks=getattr(pytest.mark, n)) for n in ("torch", "jax")])

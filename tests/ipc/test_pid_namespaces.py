@@ -16,8 +16,8 @@ SERVE = "from support.service import Service; hal.serve({}, 'inside', {})"
 
 
 def unshared(*options):
-    as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
-    prefix = ["unshare", *as_root, "--pid", "--fork", "--kill-child", *options]
+    as_user = [] if os.geteuid() == 0 else ["--map-current-user"]  # whose folder stays the same
+    prefix = ["unshare", *as_user, "--pid", "--fork", "--kill-child", *options]
     if subprocess.run([*prefix, "true"], capture_output=True).returncode:
         pytest.skip("this user may not make a PID namespace")
     return prefix

@@ -30,7 +30,7 @@ def test_every_test_runs_in_some_environment(collected, everything):
 
 
 def test_a_test_that_no_environment_selects_is_noticed(everything):
-    collected = {frozenset({"vulkan", "cupy", "sanitized", "install"}): "orphan", frozenset(): "ok"}
+    collected = {frozenset({"sanitized"}): "orphan", frozenset(): "ok"}
     assert without_environment(collected, everything) == ["orphan"]
 
 
