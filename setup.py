@@ -5,6 +5,7 @@ It needs setuptools, Cython and a C compiler, and neither NumPy nor a network.
 
 import contextlib
 import os
+import sysconfig
 import zlib
 from pathlib import Path
 
@@ -15,11 +16,16 @@ SHM = Path("plugins/shm/plughal_shm")
 NATIVE = Path("hal/_native")
 #: Ordinary modules that are compiled too, with the types in their .pxd files.
 TYPED = sorted(p.with_suffix(".py") for p in Path("hal").rglob("*.pxd") if p.parent != NATIVE)
+if sysconfig.get_config_var("Py_GIL_DISABLED"):
+    # They read fields with no lock, such as a storage's block or a call's slot, while other threads
+    # set them. Python makes that safe. With a cdef attribute and no GIL, it is a use after free.
+    TYPED = []
 DIRECTIVES = {
     "language_level": 3,
     "annotation_typing": False,
     "auto_pickle": False,
     "binding": False,
+    "freethreading_compatible": True,
 }
 
 

@@ -3,11 +3,23 @@
 `threading.Event` and `Condition` take their locks in Python, where an interrupt leaves them held.
 """
 
+import math
+import sys
 import threading
+import time
 from collections.abc import Callable
-from typing import Any
+from queue import Empty, SimpleQueue
+from typing import Any, Self, TypeVar
 
 from hal.errors import HalError
+
+_T = TypeVar("_T")
+
+#: Was this Python built to run with no GIL?
+FREE_THREADED = "t" in getattr(sys, "abiflags", "")
+#: With no GIL, an object that another thread drops is freed only when the thread that made it next
+#: runs. So our threads, which make replies and arguments for others, sleep for this long at most.
+LONGEST_SLEEP_SECONDS = 0.25 if FREE_THREADED else math.inf
 
 
 def start_thread(name: str, function: Callable[..., object], *arguments: Any) -> threading.Thread:
@@ -22,6 +34,46 @@ def start_thread(name: str, function: Callable[..., object], *arguments: Any) ->
             "`ulimit -u` (in Docker, --pids-limit)."
         ) from None
     return thread
+
+
+def new_mailbox() -> SimpleQueue[Any]:
+    """A queue on which one of our threads sleeps while it is idle."""
+    return _RestlessQueue() if FREE_THREADED else SimpleQueue()
+
+
+class _RestlessQueue(SimpleQueue[_T]):
+    def get(self, block: bool = True, timeout: float | None = None) -> _T:
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        while block and deadline - time.monotonic() > LONGEST_SLEEP_SECONDS:
+            try:
+                return super().get(True, LONGEST_SLEEP_SECONDS)
+            except Empty:
+                pass
+        return super().get(block, max(deadline - time.monotonic(), 0))
+
+
+class Tally:
+    """A count on which `+=` and `-=` are one step with no GIL, as an int's are with one.
+
+    It has no lock, for a finalizer to wait for or a fork to leave held.
+    """
+
+    __slots__ = ("_marks",)
+
+    def __init__(self) -> None:
+        self._marks: list[None] = []
+
+    def __iadd__(self, count: int) -> Self:
+        self._marks.extend([None] * count)
+        return self
+
+    def __isub__(self, count: int) -> Self:
+        for _ in range(count):
+            self._marks.pop()
+        return self
+
+    def __bool__(self) -> bool:
+        return bool(self._marks)
 
 
 class Latch:

@@ -4,9 +4,11 @@
 and has the docstrings. tests/test_twins.py holds the two equal.
 """
 
+from threading import RLock
 from typing import TYPE_CHECKING
 
 from hal._native.loading import load_core
+from hal._threads import FREE_THREADED
 
 #: Why this process runs on the plain twins, if it does.
 why_plain = load_core()
@@ -18,10 +20,9 @@ if compiled and not TYPE_CHECKING:
     address_of, copy_array, views_of = core.address_of, core.copy_array, core.views_of
     Envelope, Packed, Packer, Signal = core.Envelope, core.Packed, core.Packer, core.Signal
     decode_values, encode_values = core.decode_values, core.encode_values
-    Lock, Walk, Words, build = core.Lock, core.Walk, core.Words, core.build
+    Walk, Words, build = core.Walk, core.Words, core.build
+    Lock = RLock if FREE_THREADED else core.Lock
 else:
-    from threading import RLock as Lock
-
     from hal._native.arrays import address_of, copy_array, views_of
     from hal._native.envelopes import Envelope
     from hal._native.packing import Packed, Packer
@@ -29,6 +30,10 @@ else:
     from hal._native.values import decode_values, encode_values
     from hal._native.walking import Walk, build
     from hal._native.words import Words
+
+    Lock = RLock
+    if FREE_THREADED and not TYPE_CHECKING:
+        from hal._native.words import LockedWords as Words
 
 __all__ = [
     "Envelope",

@@ -40,6 +40,7 @@ cdef extern from "Python.h":
 cdef extern from * nogil:
     # From setup.py: each source file's path and CRC-32, as they were when this was built.
     const char* HAL_SOURCES
+    bint FREE_THREADED "CYTHON_COMPILING_IN_CPYTHON_FREETHREADING"
     int __builtin_clzll(uint64_t)
     bint __builtin_mul_overflow(Py_ssize_t, Py_ssize_t, Py_ssize_t*)
 

@@ -3,6 +3,7 @@
 Besides `core`, the build compiles a few ordinary modules of the call path, each with the types in
 the .pxd file beside it. They are kept in this folder, where only `_Finder` looks for them. So such
 a module's twin is its own source, and a process uses all of the compiled code or none.
+A free-threaded build compiles none of those modules, for the reason that setup.py gives.
 """
 
 import importlib

@@ -2,7 +2,10 @@
 
 @cython.final
 cdef class Lock:
-    """The interpreter's lock makes each step atomic, so a real lock is needed only for waiting."""
+    """The interpreter's lock makes each step atomic, so a real lock is needed only for waiting.
+
+    A free-threaded build has no such lock, and uses the twin.
+    """
 
     cdef unsigned long _owner
     cdef Py_ssize_t _depth, _waiting

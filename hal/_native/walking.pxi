@@ -56,6 +56,8 @@ cdef class Walk:
         if type(item) is tuple:
             return self._container(TUPLE, None, <tuple>item, depth)
         if type(item) is dict:
+            if FREE_THREADED:  # PyDict_Next takes no lock, and only lends its references
+                item = (<dict>item).copy()
             if depth < MAX_DEPTH and self._take_if_like_latest(<dict>item):
                 return self._latest
             return self._dict(<dict>item, depth)

@@ -1,8 +1,10 @@
 """Numbers in shared memory. The twin of words.pxi.
 
 Each is a float64, which counts exactly up to 2**53, and which a processor reads or writes whole.
-`add` is not atomic between processes, so a number that is added to has one writer.
+`add` is atomic between threads but not between processes, so only one process adds to a number.
 """
+
+from threading import RLock
 
 from hal._native.terms import Array
 
@@ -28,3 +30,19 @@ class Words:
 
     def total(self, start: int, stop: int) -> float:
         return sum(self._words[start:stop], 0.0)
+
+
+class LockedWords(Words):
+    """For a free-threaded build, where neither `+=` nor slicing a memoryview is one step."""
+
+    def move_to(self, view: Array) -> None:
+        super().move_to(view)
+        self._lock = RLock()  # afresh, since a fork may have left it held
+
+    def add(self, index: int, amount: float) -> None:
+        with self._lock:
+            super().add(index, amount)
+
+    def total(self, start: int, stop: int) -> float:
+        with self._lock:
+            return super().total(start, stop)

@@ -9,6 +9,7 @@ import pytest
 
 import hal
 import plughal_shm
+from hal._threads import FREE_THREADED
 from hal.testing.comparing import assert_same
 from support.processes import background_python, run_python
 
@@ -39,9 +40,17 @@ def test_the_setting_chooses_the_core(built, monkeypatch):
         ours = [each for name, each in sys.modules.items() if name.startswith(("hal", "plughal"))]
         print(hal.compiled, sum(each.__file__.endswith(".so") for each in ours))
     """
-    for setting, printed in (("0", "False 0\n"), ("1", "True 13\n")):
+    count = 2 if FREE_THREADED else 13  # the core and the ring, and then the typed modules
+    for setting, printed in (("0", "False 0\n"), ("1", f"True {count}\n")):
         monkeypatch.setenv("HAL_COMPILED", setting)
         assert run_python(code) == printed
+
+
+def change_a_source(root):
+    """A typed module, if this build compiles those."""
+    (root / ("hal/_native/walking.pxi" if FREE_THREADED else "hal/ipc/wire/link.py")).write_text(
+        "\n"
+    )
 
 
 def rename_a_term(root):
@@ -53,7 +62,7 @@ def rename_a_term(root):
     ("change", "reason"),
     [
         (lambda root: next(root.glob("hal/_native/core.*.so")).unlink(), "Install a C compiler"),
-        (lambda root: (root / "hal/ipc/wire/link.py").write_text("\n"), "link.py has changed"),
+        (change_a_source, f"{'walking.pxi' if FREE_THREADED else 'link.py'} has changed"),
         (rename_a_term, "sources have changed"),
     ],
     ids=["missing", "stale", "renamed"],
