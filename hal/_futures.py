@@ -21,7 +21,7 @@ from typing import Any
 
 from hal._importing import import_late
 from hal._sleepers import Sleeper
-from hal._threads import Latch, start_thread
+from hal._threads import Latch, new_mailbox, start_thread
 from hal.errors import ClosedError
 
 _THREAD_NAME = "hal-futures"
@@ -207,7 +207,7 @@ class Completer:
         #: The first may be running.
         self.backlog: deque[tuple[Pending, Callable[[], None]]] = deque()
         #: Says whether to go on.
-        self._doorbell: SimpleQueue[bool] = SimpleQueue()
+        self._doorbell: SimpleQueue[bool] = new_mailbox()
         self._started = False
         self._drained = Latch()
 

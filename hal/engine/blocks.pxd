@@ -4,6 +4,8 @@ cimport cython
 
 from hal.engine.hazards cimport History
 
+cdef bint FREE_THREADED
+
 
 @cython.final
 cdef class Block(History):

@@ -2,7 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Any
 
+from hal._threads import FREE_THREADED, Tally
 from hal.engine.allocator import Piece
 from hal.engine.hazards import History, Marks
 from hal.engine.lifetime import Lifetime
@@ -23,7 +25,7 @@ class Block(History):
         #: The history of the backlog's entries, if any has touched it.
         self.held: History | None = None
         #: How many know where it lies. Its storage may move to another block only while none does.
-        self.pins = 0
+        self.pins: Any = Tally() if FREE_THREADED else 0
         #: Is it a bundle's, which no command may write?
         self.is_constant = False
         self._owner = owner

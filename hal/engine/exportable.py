@@ -1,11 +1,13 @@
 """Device memory that other processes may import. The pool's own memory is not of that kind."""
 
 import contextlib
+import gc
 import math
 import os
 from collections.abc import Iterable
 
 from hal._checks import descriptor_allowance
+from hal._threads import FREE_THREADED
 from hal.engine.blocks import Block, Span, joined
 from hal.engine.hazards import Marks
 from hal.engine.memory import Engine
@@ -128,6 +130,8 @@ def move_away(storage: Storage) -> None:
     if block is None or life_of(block) is None:
         return
     storage.loans = 0
+    if FREE_THREADED and block.pins:
+        gc.collect()  # the loan's spans would otherwise last until the thread that made them runs
     with contextlib.suppress(HalError):
         if _move(storage, storage.engine.allocate(block.nbytes, storage.kind)):
             return

@@ -336,7 +336,7 @@ class Lifetime:
 
     def _dispose(self, resource: _Resource, uses: Marks | None, poll: bool = False) -> None:
         if isinstance(resource, Timeline):
-            if resource in self.backlog.lanes or resource in self._waits.values():
+            if resource in self.backlog.lanes or resource in list(self._waits.values()):
                 self._dropped.append((resource, None))
                 return
             uses = resource.waiters | {resource: resource.queued}
@@ -378,7 +378,7 @@ class Lifetime:
         self._refuse(f"Device {self.info.id} is closed. Open it again with hal.open().")
         if self._phase is _OPEN and not interrupted:
             own = {threading.get_ident()}
-            poll_until(lambda: own.issuperset(self._in_hooks.values()) or None, math.inf)
+            poll_until(lambda: own.issuperset(self._in_hooks.copy().values()) or None, math.inf)
             self.drain()  # what other threads slipped in
             with self.lock:
                 if self._phase is _OPEN:

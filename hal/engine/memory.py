@@ -184,7 +184,7 @@ class Engine(Lifetime):
                             f"bytes, of which {allocator.in_use:,} are in use."
                         ) from None
             self.wait_for_all(awaited)
-            for share in list(self.shares.lapsed):
+            for share in self.shares.lapsed.copy():
                 self.wait_outside(share)
             # Freed tensors may be held up by a callback, which may be waiting for the caller.
             if not awaited and not self.backlog.progress(_PATIENCE_SECONDS):

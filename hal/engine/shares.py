@@ -49,7 +49,7 @@ class Shares:
 
     def review(self, timeout: float) -> None:
         """Under the lock, end the lapsed shares whose work is over."""
-        for share in list(self.lapsed):
+        for share in self.lapsed.copy():
             assert share.stream is not None
             try:
                 if share.event is None:

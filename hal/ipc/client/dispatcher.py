@@ -345,7 +345,7 @@ class Dispatcher:
         call.driver.wake.put(None)
 
     def close_dropped(self) -> None:
-        for call in list(self.dropped):
+        for call in self.dropped.copy():
             self.give_up(call, CANCELLED)
             with self.lock:
                 if self.dropped and self.dropped[0] is call:

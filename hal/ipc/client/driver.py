@@ -13,13 +13,14 @@ from time import monotonic
 from typing import Any
 
 from hal._futures import Completer
+from hal._threads import new_mailbox
 from hal.errors import ClosedError, CorruptDataError, HalError
 from hal.ipc.client.futures import CANCELLED
 from hal.ipc.client.state import (
     ABANDONED,
     ANSWERED,
     DOUBTFUL,
-    QUEUED,
+    ENDED,
     SENT,
     STAND_IN,
     STREAMING,
@@ -79,7 +80,7 @@ class Driver:
         #: What ended the link, for the supervisor to act on.
         self.fault: HalError | None = None
         #: Tells the supervisor to look again. Safe to use in a finalizer, unlike a lock.
-        self.wake: SimpleQueue[None] = SimpleQueue()
+        self.wake: SimpleQueue[None] = new_mailbox()
         #: Will the supervisor look again only if it is told to? Must it have the next turn?
         self.is_asleep = self.insists = False
         #: Is it waiting for the turn? The end of that tells it, and it looks after each slice too.
@@ -287,9 +288,9 @@ class Driver:
         return self.is_asleep and not (self.is_next and self.reader != 0)
 
     def rouse(self) -> None:
-        if self.wake.empty():
+        if self.is_asleep or self.wake.empty():
+            self.is_asleep = False  # first, since it may wake and be asleep again at once
             self.wake.put(None)
-        self.is_asleep = False
 
     # With the turn
 
@@ -414,8 +415,8 @@ class Driver:
     def deliver_one(self, call: Call) -> None:
         state, notify, inflow = call.state, call.notify, call.inflow
         count = 0 if inflow is None else inflow.count
-        if call.references is not None and call.slot is None and state is not QUEUED:
-            call.references.take_back(is_returned=call.state is ANSWERED)
+        if call.references is not None and (state is ANSWERED or state is ENDED):
+            call.references.take_back(is_returned=state is ANSWERED)
         if notify is not None:
             notify(call.outcome)
         call.notify = None

@@ -56,13 +56,14 @@ class CallFuture(Pending):
                 yield item
 
     def settle(self, outcome: Received) -> None:
-        """It may be called twice, after Ctrl-C."""
+        """It may be called twice: after Ctrl-C, or by two threads."""
         completer = self._call.driver.completer
         if outcome.kind == RESULT:
             self.succeed(outcome.tree, completer)
         elif outcome.kind == PART:
-            if self._iterator is None:  # a second one would close the stream as it was dropped
-                self._iterator = self._dispatcher.iterator_of(self._call)
+            with self._call.driver.lock:
+                if self._iterator is None:  # a second one would close the stream as it was dropped
+                    self._iterator = self._dispatcher.iterator_of(self._call)
             self.succeed(self._iterator, completer)
         elif outcome.kind == WITHDRAWN and self._is_unwanted:
             # A coroutine was cancelled, or Ctrl-C stopped `cancel` once it had the ticket.

@@ -158,7 +158,8 @@ class RemoteIterator:
 
     def _end(self, ending: Received) -> tuple[Any, ...]:
         """Raise what the generator did, or return what it returned, if anything."""
-        was_over, self._is_over = self._is_over, True
+        with self._call.driver.lock:
+            was_over, self._is_over = self._is_over, True
         self._let_go()
         if was_over or ending is CANCELLED:
             return ()
@@ -173,4 +174,5 @@ class RemoteIterator:
         assert self._call.inflow is not None
         self._owner = None
         if self._call.state is not STREAMING:
-            self._call.inflow.parts.clear()
+            with self._call.driver.lock:  # under which another thread may be taking one
+                self._call.inflow.parts.clear()

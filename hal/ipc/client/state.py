@@ -140,7 +140,7 @@ class Calls:
         if count <= self.threads or count * self._largest < WINDOW_BYTES:
             return True
         nbytes = 0
-        for call in self.in_flight.values():
+        for call in list(self.in_flight.values()):  # it is also asked with no lock, as a hint
             if call.number not in self.streams:
                 nbytes += call.nbytes
         return nbytes < WINDOW_BYTES

@@ -5,7 +5,7 @@ cimport cython
 from hal.ipc.server.batches cimport Batch
 from hal.ipc.server.replies cimport Job
 
-cdef double inf, _READING_SECONDS
+cdef double inf, LONGEST_SLEEP_SECONDS, _READING_SECONDS
 
 
 @cython.final

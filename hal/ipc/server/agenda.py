@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from hal._importing import import_late
 from hal._native import Lock
-from hal._threads import start_thread
+from hal._threads import LONGEST_SLEEP_SECONDS, new_mailbox, start_thread
 from hal.ipc.server.batched import Batched
 from hal.ipc.server.batches import Batch
 from hal.ipc.server.replies import Job
@@ -33,7 +33,7 @@ class Agenda:
         """`on_exit` is given a SystemExit, or the like, from any thread but the reader."""
         self.threads, self._on_exit = threads, on_exit
         self._ready: deque[Callable[[], None]] = deque()
-        self._queue: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._queue: SimpleQueue[Callable[[], None] | None] = new_mailbox()
         self._helpers: list[threading.Thread] = []
         #: By function: the batch that takes the next call. It does until it is full or begins.
         self._open: dict[object, Batch] = {}
@@ -105,8 +105,10 @@ class Agenda:
         self._has_filled = False
         if self._ready:
             has_taken = take(0)
+        elif self._waiting:
+            has_taken = take(max(self._due - monotonic(), 0))
         else:
-            has_taken = take(max(self._due - monotonic(), 0) if self._waiting else inf)
+            has_taken = take(LONGEST_SLEEP_SECONDS)
         is_due = bool(self._waiting) and self._due <= monotonic()
         if has_taken and (is_due or (self._was_slow and self._ready)):
             self._take_more(take)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from typing import Any
 
-from hal._threads import start_thread
+from hal._threads import FREE_THREADED, start_thread
 from hal.ipc.server.batches import Batch
 from hal.ipc.server.cancelling import current
 from hal.ipc.server.replies import Job
@@ -84,7 +84,7 @@ class Loop:
             task.exception()  # which `_run` passes on, so that asyncio need not log it
 
     def _look_later(self) -> None:
-        self._is_looking = bool(self._tasks)
+        self._is_looking = bool(self._tasks) or FREE_THREADED  # see LONGEST_SLEEP_SECONDS
         if self._is_looking:
             self._loop.call_later(_LOOK_SECONDS, self._look)
 

@@ -38,5 +38,9 @@ cdef class Session:
     @cython.locals(stream=Stream, is_paused=bint)
     cdef bint _take(self, Job job, bint is_reader, result) except -1
 
+    @cython.final
+    @cython.locals(waiting=Py_ssize_t)
+    cdef bint _is_flooded(self) except -1
+
     @cython.locals(request=Received, replier=Replier, job=Job)
     cpdef bint serve(self, timeout) except -1

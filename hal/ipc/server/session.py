@@ -78,8 +78,10 @@ class Session:
         # A nudge may answer a stream that another thread has yet to finish opening.
         if self.outlet.streams or request.kind == NUDGE:
             self.outlet.look(self._is_inline)
-        if len(replier.unanswered) - len(self.outlet.streams) >= self.window + SPARE_SIGNALS:
-            raise HalError("It sends requests without waiting for their replies.")
+        if self._is_flooded():
+            with replier.lock:  # streams may have ended between the two counts
+                if self._is_flooded():
+                    raise HalError("It sends requests without waiting for their replies.")
         job = Job(replier, request)
         if request.kind in (NUDGE, PING, WITHDRAWN):
             self._answer_briefly(job)
@@ -95,9 +97,10 @@ class Session:
     def widen(self, running: int) -> None:
         """Let the client have enough calls in flight for so many to run at once."""
         if (window := min(running + CALLS_AHEAD, self._widest)) > self.window:
-            self.window = window
             with self.replier.lock, contextlib.suppress(HalError):  # as reading will find
-                self._wire.send_bare(WELCOME, window, str(self._agenda.threads))
+                if window > self.window:
+                    self.window = window
+                    self._wire.send_bare(WELCOME, window, str(self._agenda.threads))
 
     def refuse_calls(self) -> None:
         """From now on they are left with their tickets, for the client to take elsewhere."""
@@ -117,6 +120,10 @@ class Session:
             self.outlet.look(self._is_inline)
         finally:
             self.link.ledger.close()
+
+    def _is_flooded(self) -> bool:
+        waiting = len(self.replier.unanswered) - len(self.outlet.streams)
+        return waiting >= self.window + SPARE_SIGNALS
 
     def _leave_to_helper(self, job: Job) -> None:
         job.defer()

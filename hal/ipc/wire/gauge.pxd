@@ -16,6 +16,7 @@ cdef class Gauge:
     cdef Py_ssize_t _seats_used_at, _seat
     cdef dict _rows
     cdef list _free_clocks
+    cdef object _lock
 
     cpdef double get(self, Py_ssize_t word) except? -1
     cpdef put(self, Py_ssize_t word, double value)

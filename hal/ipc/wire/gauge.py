@@ -7,7 +7,7 @@ rest, and its supervisor tidies up once it has died. A reader may see a change t
 from math import log2
 from time import monotonic
 
-from hal._native import Words
+from hal._native import Lock, Words
 from hal.ipc.wire.dials import (
     BUCKET_COUNT,
     BUCKET_OF_A_SECOND,
@@ -46,6 +46,8 @@ class Gauge:
         #: In the serving process.
         self._rows: dict[bytes, int] = {}
         self._free_clocks = list(range(CLOCK_COUNT - 1, -1, -1))
+        #: For the rare changes that take several steps: a new row, and a new least or most.
+        self._lock = Lock()
 
     def get(self, word: int) -> float:
         return self.words.get(self.base + word)
@@ -93,10 +95,13 @@ class Gauge:
 
     def row_of(self, name: bytes) -> int:
         row = self._rows.get(name)
-        return self._find_row(name) if row is None else row
+        if row is not None:
+            return row
+        with self._lock:
+            return self._find_row(name)
 
     def _find_row(self, name: bytes) -> int:
-        """An earlier process may have made it. Two threads may each make one, which add up."""
+        """An earlier process may have made it."""
         used = max(int(self.get(ROWS_USED)), 1)
         for row in range(1, used):
             if self.text(ROWS + row * ROW_WORDS, NAME_WORDS) == name:
@@ -113,7 +118,10 @@ class Gauge:
         """Return the clock, or -1 if there is none to spare."""
         if len(self._free_clocks) <= (_SPARE_CLOCKS if is_gentle else 0):
             return -1
-        clock = self._free_clocks.pop()
+        try:
+            clock = self._free_clocks.pop()
+        except IndexError:  # another thread has taken the last
+            return -1
         at = CLOCKS + clock * CLOCK_WORDS
         self.put(at + 1, row)
         self.put(at + 2, is_gentle)
@@ -129,10 +137,8 @@ class Gauge:
 
     def count(self, row: int, seconds: float, is_error: bool) -> None:
         at = ROWS + row * ROW_WORDS
-        if seconds < self.get(at + LEAST) or self.get(at + LEAST) == 0:
-            self.put(at + LEAST, seconds)
-        if seconds > self.get(at + MOST):
-            self.put(at + MOST, seconds)
+        if not 0 < self.get(at + LEAST) <= seconds <= self.get(at + MOST):
+            self._stretch(at, seconds)
         doublings = log2(max(seconds, 1e-9))
         bucket = int(doublings * BUCKETS_PER_DOUBLING + BUCKET_OF_A_SECOND)
         self.add(at + BUCKETS + min(max(bucket, 0), BUCKET_COUNT - 1), 1)
@@ -140,3 +146,10 @@ class Gauge:
         if is_error:
             self.add(at + ERRORS, 1)
         self.add(FINISHED, 1)
+
+    def _stretch(self, at: int, seconds: float) -> None:
+        with self._lock:
+            if seconds < self.get(at + LEAST) or self.get(at + LEAST) == 0:
+                self.put(at + LEAST, seconds)
+            if seconds > self.get(at + MOST):
+                self.put(at + MOST, seconds)
