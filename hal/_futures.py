@@ -4,7 +4,6 @@ Completing a future may run the user's callbacks, which may block for any time. 
 other calls and transfers depend leave that to the completer's.
 """
 
-import _thread
 import contextlib
 import functools
 import logging
@@ -20,6 +19,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from hal._importing import import_late
+from hal._locks import RLock
 from hal._sleepers import Sleeper
 from hal._threads import Latch, new_mailbox, start_thread
 from hal.errors import ClosedError
@@ -31,7 +31,7 @@ _CANCELLED = "CANCELLED", "CANCELLED_AND_NOTIFIED"
 _process = object()
 
 
-class _Guard(_thread.RLock):  # type: ignore[misc]  # it is not final
+class _Guard(RLock):  # type: ignore[misc, valid-type]  # it is not final
     """Stands in for a future's condition, whose lock Ctrl-C could leave held."""
 
     def __init__(self) -> None:

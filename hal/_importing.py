@@ -1,16 +1,17 @@
 """Importing a module at its first use, which may be on any thread."""
 
-import _thread
 import contextlib
 import importlib
 import os
 from types import ModuleType
 
+from hal._locks import RLock
+
 #: The importing thread may run a finalizer, which may need a lock that the fork has taken.
 _FORK_PATIENCE_SECONDS = 5
 
 #: A child that is forked in the middle of an import would wait for ever for that module.
-_lock = _thread.RLock()
+_lock = RLock()
 
 
 def import_late(name: str) -> ModuleType:
@@ -25,7 +26,7 @@ def _release() -> None:
 
 def _renew() -> None:
     global _lock
-    _lock = _thread.RLock()
+    _lock = RLock()
 
 
 if hasattr(os, "register_at_fork"):

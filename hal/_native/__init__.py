@@ -4,9 +4,9 @@
 and has the docstrings. tests/test_twins.py holds the two equal.
 """
 
-from threading import RLock
 from typing import TYPE_CHECKING
 
+from hal._locks import WITH_HAS_A_GAP, RLock
 from hal._native.loading import load_core
 from hal._threads import FREE_THREADED
 
@@ -21,7 +21,7 @@ if compiled and not TYPE_CHECKING:
     Envelope, Packed, Packer, Signal = core.Envelope, core.Packed, core.Packer, core.Signal
     decode_values, encode_values = core.decode_values, core.encode_values
     Walk, Words, build = core.Walk, core.Words, core.build
-    Lock = RLock if FREE_THREADED else core.Lock
+    Lock = RLock if FREE_THREADED or WITH_HAS_A_GAP else core.Lock
 else:
     from hal._native.arrays import address_of, copy_array, views_of
     from hal._native.envelopes import Envelope

@@ -4,7 +4,7 @@
 cdef class Lock:
     """The interpreter's lock makes each step atomic, so a real lock is needed only for waiting.
 
-    A free-threaded build has no such lock, and uses the twin.
+    A free-threaded build has no such lock, and uses the twin. So does 3.14: see `hal._locks`.
     """
 
     cdef unsigned long _owner

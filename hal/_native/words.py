@@ -4,8 +4,7 @@ Each is a float64, which counts exactly up to 2**53, and which a processor reads
 `add` is atomic between threads but not between processes, so only one process adds to a number.
 """
 
-from threading import RLock
-
+from hal._locks import RLock
 from hal._native.terms import Array
 
 

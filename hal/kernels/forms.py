@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from hal._annotations import parameters_of
 from hal.engine.memory import Engine
 from hal.errors import BackendUnavailableError
 from hal.kernels import constants, patching, sources, tools
@@ -214,7 +215,7 @@ class Forms:
 
 def _keyword_only(function: Any) -> list[str]:
     try:
-        parameters = inspect.signature(function).parameters.values()
+        parameters = parameters_of(function)
     except ValueError:  # as some built-in functions have none
         return []
     return [each.name for each in parameters if each.kind is each.KEYWORD_ONLY]

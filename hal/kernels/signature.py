@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from hal._annotations import parameters_of
 from hal.engine.memory import Engine
 from hal.engine.staging import staged_bytes
 from hal.engine.storage import Storage, View
@@ -170,7 +171,7 @@ class Signature:
     @functools.cached_property
     def _positional(self) -> list[inspect.Parameter]:
         try:
-            parameters = inspect.signature(self._function).parameters.values()
+            parameters = parameters_of(self._function)
         except (TypeError, ValueError):  # there is no function, or it is a built-in one
             return []
         return [each for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]

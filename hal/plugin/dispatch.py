@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import os
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import pluggy
 
+from hal._locks import RLock
 from hal.errors import BackendUnavailableError
 from hal.plugin.handles import Backend, DeviceInfo, Limits
 from hal.plugin.specs import HOOK_SETS, HOST_ROLES, OPTIONAL_HOOKS, HookSpecs, board
@@ -18,7 +18,7 @@ _NAMES = tuple(name for name in dir(HookSpecs) if name.startswith("hal_"))
 _OPTIONAL = frozenset(f"hal_{name}" for name in OPTIONAL_HOOKS)
 _ROLES = {role: [f"hal_{name}" for name in names] for role, names in HOST_ROLES.items()}
 _BOARDS = [f"hal_{name}" for name in board.OPTIONAL]
-_lock = threading.RLock()
+_lock = RLock()
 #: Each makes a wrapper for one backend instance.
 _makers: "list[Callable[[Hooks], object]]" = []
 _live: "weakref.WeakSet[Hooks]" = weakref.WeakSet()

@@ -5,7 +5,6 @@ Such a bundle's tree is a list of (kind, content) tuples, so `attach` opens it t
 
 import operator
 import os
-import threading
 import weakref
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple, Self
@@ -13,6 +12,7 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from hal._checks import check_name
+from hal._locks import RLock
 from hal._native.terms import ARRAY, LIST, MAX_DEPTH, MAX_ITEMS, TUPLE, VALUE, Node, check_metadata
 from hal.errors import ClosedError, HalError
 from hal.plugin.discovery import host_hooks
@@ -62,7 +62,7 @@ class BundleWriter:
         self._name, self._persist, self._hooks = name, persist, host_hooks()
         self._draft: object = self._hooks.hal_create(name, HEADER_BYTES, replace)
         self._discard = weakref.finalize(self, self._hooks.hal_release, self._draft)
-        self._lock, self._pid = threading.RLock(), os.getpid()
+        self._lock, self._pid = RLock(), os.getpid()
         self._bundle: Bundle | None = None
         #: Each record's node, its encoded values, and its array leaves' indices among the specs.
         self._records: list[tuple[Node, bytes, list[int]]] = []

@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-import threading
 import time
 import weakref
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from hal._checks import check_name, check_timeout
+from hal._locks import RLock
 from hal.errors import ClosedError
 from hal.plugin import Mark
 from hal.shared.bundles import Bundle
@@ -41,7 +41,7 @@ class Watch:
 
     def __init__(self, name: str, options: Options, timeout: float) -> None:
         self._name, self._options, self._timeout = name, options._replace(memo={}), timeout
-        self._lock, self._is_closed = threading.RLock(), False
+        self._lock, self._is_closed = RLock(), False
         self._last = _NONE
         #: What the name led to when it was last looked at, even if that was not live.
         self._seen: Mark | None = None
@@ -153,7 +153,7 @@ def watch(
 def _unlock_all() -> None:
     """In a forked child, which lacks the thread that may have been reading."""
     for each in list(_watches):
-        each._lock = threading.RLock()  # noqa: SLF001
+        each._lock = RLock()  # noqa: SLF001
 
 
 _watches = weakref.WeakSet[Watch]()

@@ -2,12 +2,12 @@
 
 import contextlib
 import itertools
-import threading
 import weakref
 from collections.abc import Sequence
 from time import monotonic_ns
 from typing import Any, NamedTuple
 
+from hal._locks import RLock
 from hal.errors import HalError, KernelError
 from hal.kernels.compiling import name_of
 from hal.plugin import Items, Kind, Memory, Program, Region, concurrent, hookimpl
@@ -30,7 +30,7 @@ class _Stream:
         self._in_flight = tracks.new(f"{name}, in flight")
         self.queued = self._finished = self._since = 0
         #: Any thread may see an event finish.
-        self._lock = threading.RLock()
+        self._lock = RLock()
 
     def note_queued(self) -> None:
         with self._lock:

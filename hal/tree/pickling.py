@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from hal import _annotations
+from hal._locks import RLock
 from hal.tree import definitions
 from hal.tree.arrays import Array, from_torch, is_torch, to_torch
 from hal.tree.definitions import Reduced
@@ -132,12 +134,19 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         is_kept = policy and policy.share and not receiver and (is_class or is_bare_function(item))
         if is_kept and (known := _known(item)) is not None:
             return defined, known
-        if (reduced := self._by_value(item)) is NotImplemented or len(reduced) < 6:
+        try:
+            reduced = self._by_value(item)
+        except NameError:  # in an annotation, which cloudpickle evaluates
+            if type(item) is not FunctionType:
+                raise
+            reduced = self._by_value(_annotations.with_text_annotations(item))
+        if reduced is NotImplemented or len(reduced) < 6:
             return reduced
         if is_kept:
             assert policy is not None
             return defined, define(item, policy)
         if is_class:
+            _annotations.add_annotations(item, reduced[2][0])
             return definitions.reduce_class(item, reduced)
         if type(item) is FunctionType:
             if policy is _FOR_DEFINITIONS:  # no other pickle is kept
@@ -178,6 +187,7 @@ _REDUCERS: dict[type, Callable[[Any], Any]] = {
     CodeType: lambda code: (marshal.loads, (marshal.dumps(code),)),
     _CACHED_FUNCTION: _reduce_cached_function,
     functools.cached_property: _reduce_cached_property,
+    **_annotations.REDUCERS,
 }
 
 
@@ -310,7 +320,7 @@ def _known(item: Any) -> Definition | None:
 
 def _begin_afresh() -> None:
     global _registering
-    _registering = threading.RLock()
+    _registering = RLock()
     forget_definitions()
 
 
@@ -318,6 +328,6 @@ _reading = _Reading()
 _made = weakref.WeakKeyDictionary[Any, tuple[Definition, Any]]()
 _loaded: dict[int, Any] = {}
 #: cloudpickle's list of modules to pickle by value is global.
-_registering = threading.RLock()
+_registering = RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_begin_afresh)

@@ -7,7 +7,9 @@ import time
 import pytest
 
 from hal._native import Lock
+from plughal_shm.mutexes import RLock
 from support.interrupts import on_another_thread
+from support.processes import run_python
 
 pytestmark = pytest.mark.quick
 
@@ -88,3 +90,33 @@ def test_a_thread_that_pauses_only_while_it_holds_it_cannot_keep_others_out():
         has_entered.set()
         sys.setswitchinterval(interval)
         holder.join()
+
+
+@pytest.mark.parametrize("kind", [Lock, RLock], ids=["core", "shm"])
+def test_no_signal_leaves_it_held(kind):
+    printed = run_python(f"""
+        from {kind.__module__} import {kind.__name__} as Lock
+
+        def interrupt(*_):
+            if armed:
+                armed.pop()
+                raise KeyboardInterrupt
+
+        def take_for_ever():
+            armed.append(True)
+            while True:
+                with lock:
+                    pass
+
+        armed, lock = [], Lock()
+        signal.signal(signal.SIGALRM, interrupt)
+        signal.setitimer(signal.ITIMER_REAL, 0.0005, 0.0005)
+        for _ in range(200):
+            try:
+                take_for_ever()
+            except KeyboardInterrupt:
+                pass
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(lock._is_owned())
+    """)
+    assert printed == "False\n"

@@ -15,6 +15,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from hal import _native
+from hal._locks import WITH_HAS_A_GAP
 from hal._native.terms import (
     ENVELOPE_BYTES,
     LEASE_BYTES,
@@ -23,6 +24,7 @@ from hal._native.terms import (
     MAX_METADATA_BYTES,
     MalformedError,
 )
+from hal._threads import FREE_THREADED
 from hal.testing.comparing import assert_same
 from hal.tree.layout import Layout
 from hal.tree.records import maker_of
@@ -89,7 +91,8 @@ def sharing(tree):
 @needs_core
 def test_the_two_cores_share_no_function():
     names = [name for name in _native.__all__ if callable(getattr(_native, name))]
-    assert [name for name in names if getattr(COMPILED, name) is getattr(PLAIN, name)] == []
+    shared = [name for name in names if getattr(COMPILED, name) is getattr(PLAIN, name)]
+    assert shared == (["Lock"] if FREE_THREADED or WITH_HAS_A_GAP else [])
 
 
 @needs_core
@@ -422,7 +425,7 @@ def test_nothing_leaks_on_success_or_failure(core):
         for _ in range(rounds):
             exercise()
         gc.collect()
-        sys._clear_type_cache()
+        getattr(sys, "_clear_internal_caches", sys._clear_type_cache)()
         references[:] = list(map(sys.getrefcount, watched))
         return tracemalloc.get_traced_memory()[0]
 

@@ -1,10 +1,10 @@
 """A connection's team, which follows a name from one server to the next."""
 
 import os
-import threading
 import weakref
 from collections.abc import Sequence
 
+from hal._locks import RLock
 from hal._pids import mention
 from hal._waiting import poll
 from hal.errors import HalError, WorkerDiedError
@@ -23,7 +23,7 @@ class Visit(Team):
         self._site, self.patience = site, patience
         #: Those of earlier servers, which are finishing their calls.
         self._former: list[Supervisor] = []
-        self._lock = threading.Lock()
+        self._lock = RLock()
         self.enlist(self._visitors_of(site))
         _visits.add(self)
 
@@ -58,7 +58,7 @@ class Visit(Team):
             return site is not self._site
 
     def note_fork(self) -> None:
-        self._lock, self._former = threading.Lock(), []
+        self._lock, self._former = RLock(), []
         if not self.has_ended():
             self.dispatcher.prepare = self._connect_afresh
 

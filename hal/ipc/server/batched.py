@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, overload
 
+from hal._annotations import parameters_of
 from hal._checks import check_positive, check_timeout
 
 
@@ -14,7 +15,7 @@ class Batched:
 
     def __init__(self, function: Callable[..., Any], max_size: int, wait: float) -> None:
         self.function, self.max_size, self.wait = function, max_size, wait
-        self.parameters = tuple(inspect.signature(function).parameters.values())
+        self.parameters = tuple(parameters_of(function))
         self._has_keyword_only = any(each.kind == each.KEYWORD_ONLY for each in self.parameters)
         functools.update_wrapper(self, function, updated=())
 

@@ -1,15 +1,15 @@
 """The bound on the shared memory that a named server holds for its replies, and takes in a call."""
 
-import threading
 from collections.abc import Callable
 
+from hal._locks import RLock
 from hal.errors import OutOfMemoryError
 
 
 class SlotPool:
     def __init__(self, name: str, nbytes: int, shed: Callable[[], None]) -> None:
         self.name, self.nbytes, self._shed = name, nbytes, shed
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self.used = 0
 
     def share(self) -> "PoolShare":

@@ -6,11 +6,11 @@ import functools
 import importlib.util
 import json
 import os
-import threading
 from collections.abc import Iterator
 from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
+from hal._locks import RLock
 from hal.errors import BackendUnavailableError
 from hal.plugin import Source
 
@@ -49,7 +49,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
 _LANGUAGES = {"spirv": "SPIR-V", "cpp": "C++", "cuda": "CUDA"}
 _NOWHERE = "/dev/null/"
 #: A session serves one thread at a time.
-_lock = threading.Lock()
+_lock = RLock()
 
 
 class TargetError(ValueError):
@@ -192,8 +192,10 @@ def _library() -> tuple[Any, int]:
 
 def _start_afresh() -> None:
     global _lock
-    if _lock.locked():  # by a thread that the fork left behind, in the middle of the session
-        _lock = threading.Lock()
+    if _lock.acquire(blocking=False):
+        _lock.release()
+    else:  # it is held by a thread that the fork left behind, in the middle of the session
+        _lock = RLock()
         _library.cache_clear()
 
 

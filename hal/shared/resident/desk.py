@@ -5,13 +5,13 @@ id. A visitor sends the number of an allocation, and gets its export.
 """
 
 import contextlib
-import threading
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from hal._locks import RLock
 from hal._threads import Race, start_thread
 from hal.errors import AlreadyExistsError, ClosedError, HalError, NotFoundError
 from hal.plugin import Export
@@ -31,7 +31,7 @@ class Desk:
         """If the bundle has desks enough, this one is closed from the start."""
         self._exports, self._hooks = exports, host_hooks()
         self._visitors: list[Any] = []
-        self._lock, self._board, self._is_open = threading.Lock(), None, False
+        self._lock, self._board, self._is_open = RLock(), None, False
         listener, self._address = self._hooks.hal_listen(None)
         #: For the listener, since Ctrl-C may come once the thread has started.
         self._race = Race()

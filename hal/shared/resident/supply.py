@@ -2,10 +2,10 @@
 
 import os
 import sys
-import threading
 import weakref
 from typing import Any
 
+from hal._locks import RLock
 from hal.errors import ClosedError, DeviceLostError, HalError
 from hal.plugin import Export
 from hal.plugin.discovery import host_hooks
@@ -29,7 +29,7 @@ class Supply:
     ) -> None:
         self.exports, self._tie = exports, tie
         #: A reader's finalizer takes it too, and may run on the thread that has it.
-        self._lock = threading.RLock()
+        self._lock = RLock()
         if tie is None:
             try:
                 self.desk = Desk(id, exports)
@@ -63,7 +63,7 @@ class Supply:
         """In a forked child, whose tensors need none of it."""
         if self.desk is not None:
             self.desk.disown()
-        self.exports, self._lock = [], threading.RLock()
+        self.exports, self._lock = [], RLock()
 
     def __del__(self, _is_finalizing: Any = sys.is_finalizing) -> None:
         if _is_finalizing():

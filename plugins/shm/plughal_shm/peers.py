@@ -11,6 +11,7 @@ import weakref
 from hal.plugin import Descriptor
 from plughal_shm import system
 from plughal_shm.headroom import read_text
+from plughal_shm.mutexes import RLock
 
 _POLL_SECONDS = 0.1
 
@@ -84,10 +85,10 @@ def _has_ended(peer: _StandIn) -> bool:
 
 def _reset() -> None:
     global _lock, _is_polling
-    _lock, _is_polling = threading.RLock(), False
+    _lock, _is_polling = RLock(), False
     _watched.clear()
 
 
-_lock, _is_polling = threading.RLock(), False
+_lock, _is_polling = RLock(), False
 _watched = weakref.WeakSet[_StandIn]()
 os.register_at_fork(after_in_child=_reset)

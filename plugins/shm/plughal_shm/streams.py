@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from hal.errors import KernelError
+from plughal_shm.mutexes import RLock
 
 Work: TypeAlias = Callable[[], object]
 
@@ -30,7 +31,7 @@ class Stream:
         _streams.add(self)
 
     def _forget_threads(self) -> None:
-        self._lock = threading.RLock()
+        self._lock = RLock()
         self._doorbell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         #: For each thread that waits, a lock to release and the command that it waits for.
