@@ -11,6 +11,7 @@ from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any, Self, TypeVar
 
+from hal._locks import start
 from hal.errors import HalError
 
 _T = TypeVar("_T")
@@ -18,14 +19,16 @@ _T = TypeVar("_T")
 #: Was this Python built to run with no GIL?
 FREE_THREADED = "t" in getattr(sys, "abiflags", "")
 #: With no GIL, an object that another thread drops is freed only when the thread that made it next
-#: runs. So our threads, which make replies and arguments for others, sleep for this long at most.
-LONGEST_SLEEP_SECONDS = 0.25 if FREE_THREADED else math.inf
+#: runs. So our threads, which make replies and arguments for others, wake after sleeping this long.
+NAP_SECONDS = 0.25 if FREE_THREADED else math.inf
+#: One that has a mailbox sleeps twice as long each time, up to this.
+_LONGEST_NAP_SECONDS = 30.0
 
 
 def start_thread(name: str, function: Callable[..., object], *arguments: Any) -> threading.Thread:
     thread = threading.Thread(target=function, args=arguments, name=name, daemon=True)
     try:
-        thread.start()
+        start(thread)
     except RuntimeError as error:
         if isinstance(error.__context__, KeyboardInterrupt):  # which broke its wait for the thread
             raise error.__context__ from None
@@ -44,11 +47,12 @@ def new_mailbox() -> SimpleQueue[Any]:
 class _RestlessQueue(SimpleQueue[_T]):
     def get(self, block: bool = True, timeout: float | None = None) -> _T:
         deadline = math.inf if timeout is None else time.monotonic() + timeout
-        while block and deadline - time.monotonic() > LONGEST_SLEEP_SECONDS:
+        nap = NAP_SECONDS
+        while block and deadline - time.monotonic() > nap:
             try:
-                return super().get(True, LONGEST_SLEEP_SECONDS)
+                return super().get(True, nap)
             except Empty:
-                pass
+                nap = min(2 * nap, _LONGEST_NAP_SECONDS)
         return super().get(block, max(deadline - time.monotonic(), 0))
 
 

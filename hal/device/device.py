@@ -12,6 +12,7 @@ import numpy as np
 
 from hal._checks import check_timeout
 from hal._facade import Facade, inner_of
+from hal._locks import start
 from hal.device.kernel import Kernel
 from hal.device.pool import Pool
 from hal.device.stream import Stream, synchronize_all
@@ -215,7 +216,7 @@ class Device(Facade[Engine]):
             if not self.isolated:
                 raise ValueError("Only an isolated device can be closed with a timeout.")
             owner: Any = self._inner.hooks.owner
-            (killer := threading.Timer(seconds, owner.abort)).start()
+            start(killer := threading.Timer(seconds, owner.abort))
         try:
             self._inner.close()
         finally:

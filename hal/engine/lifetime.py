@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias, TypeVar
 
 from hal._exiting import Stage, at_exit
+from hal._locks import start
 from hal._native import Lock
 from hal._waiting import poll as poll_until
 from hal.engine.allocator import Allocator
@@ -419,7 +420,7 @@ class Lifetime:
             self.close()
         else:  # this may be the very thread that runs the work
             with contextlib.suppress(RuntimeError):  # as the interpreter exits
-                threading.Thread(target=self.close, name="hal-close").start()
+                start(threading.Thread(target=self.close, name="hal-close"))
 
     def drain_at_exit(self) -> None:
         """A driver that is torn down under running work may crash the process as it exits."""

@@ -17,6 +17,7 @@ from typing import Any
 
 from hal._exiting import Stage, at_exit
 from hal._futures import Completer, Pending
+from hal._locks import start
 from hal._native import Lock
 from hal._threads import Latch
 from hal.errors import ClosedError, HalError
@@ -185,7 +186,7 @@ class Scheduler:
         self._is_closing = True
         if not (self._drained.is_set or self._is_inherited):
             with contextlib.suppress(RuntimeError):  # as the interpreter exits
-                threading.Thread(target=self.shutdown, args=(False, cancel_futures)).start()
+                start(threading.Thread(target=self.shutdown, args=(False, cancel_futures)))
 
     def disown(self) -> None:
         self._is_inherited = True

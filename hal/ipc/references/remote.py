@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from hal._checks import check_public
 from hal._facade import Facade, inner_of
+from hal._threads import FREE_THREADED
 from hal.errors import ClosedError
 from hal.ipc.wire.signals import GET
 
@@ -72,6 +73,8 @@ class RemoteObject(Facade[Token | None]):
     def release(self) -> None:
         """Let the object go, after the calls that have been made already."""
         self._inner = self._owner = None
+        for driver in self._dispatcher.drivers if FREE_THREADED else ():
+            driver.wake.put(None)  # if its supervisor made the token, only that can free it
 
     def __enter__(self) -> Self:
         return self

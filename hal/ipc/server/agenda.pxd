@@ -5,7 +5,7 @@ cimport cython
 from hal.ipc.server.batches cimport Batch
 from hal.ipc.server.replies cimport Job
 
-cdef double inf, LONGEST_SLEEP_SECONDS, _READING_SECONDS
+cdef double inf, NAP_SECONDS, _READING_SECONDS
 
 
 @cython.final
@@ -21,5 +21,5 @@ cdef class Agenda:
     @cython.locals(batch=Batch, is_full=bint)
     cpdef gather(self, Job job, method, values, Py_ssize_t row)
 
-    @cython.locals(has_taken=bint, is_due=bint, start=double)
+    @cython.locals(has_taken=bint, is_alone=bint, is_due=bint, start=double)
     cpdef turn(self, take)

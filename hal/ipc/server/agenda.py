@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from hal._importing import import_late
 from hal._native import Lock
-from hal._threads import LONGEST_SLEEP_SECONDS, new_mailbox, start_thread
+from hal._threads import NAP_SECONDS, new_mailbox, start_thread
 from hal.ipc.server.batched import Batched
 from hal.ipc.server.batches import Batch
 from hal.ipc.server.replies import Job
@@ -108,7 +108,8 @@ class Agenda:
         elif self._waiting:
             has_taken = take(max(self._due - monotonic(), 0))
         else:
-            has_taken = take(LONGEST_SLEEP_SECONDS)
+            is_alone = self.threads == 1 and self._loop is None  # so nobody else drops its objects
+            has_taken = take(inf if is_alone else NAP_SECONDS)
         is_due = bool(self._waiting) and self._due <= monotonic()
         if has_taken and (is_due or (self._was_slow and self._ready)):
             self._take_more(take)

@@ -84,7 +84,7 @@ class Loop:
             task.exception()  # which `_run` passes on, so that asyncio need not log it
 
     def _look_later(self) -> None:
-        self._is_looking = bool(self._tasks) or FREE_THREADED  # see LONGEST_SLEEP_SECONDS
+        self._is_looking = bool(self._tasks) or FREE_THREADED  # see NAP_SECONDS
         if self._is_looking:
             self._loop.call_later(_LOOK_SECONDS, self._look)
 

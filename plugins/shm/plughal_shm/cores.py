@@ -6,6 +6,8 @@ import queue
 import threading
 from collections.abc import Callable
 
+from plughal_shm.mutexes import start
+
 _IDLE_SECONDS = 1.0
 
 
@@ -50,7 +52,7 @@ def _hire(needed: int) -> None:
     _helpers[:] = filter(threading.Thread.is_alive, _helpers)
     with contextlib.suppress(RuntimeError):  # no thread is to be had, as at exit
         while len(_helpers) < needed:
-            (helper := threading.Thread(target=_help, name="hal-shm-core", daemon=True)).start()
+            start(helper := threading.Thread(target=_help, name="hal-shm-core", daemon=True))
             _helpers.append(helper)
 
 

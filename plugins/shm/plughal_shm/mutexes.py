@@ -1,7 +1,15 @@
-"""A lock between threads that Ctrl-C cannot leave held. The core has its like, which is private."""
+"""Taking a lock, and starting a thread, so that Ctrl-C leaves no lock held.
+
+The core has the same in `hal._locks`, which a backend may not import.
+"""
 
 import _thread
 import sys
+import threading
+from contextvars import Context
+from typing import Any
+
+_WITH_HAS_A_GAP = sys.version_info[:2] == (3, 14)
 
 
 class _GaplessRLock(_thread.RLock):  # type: ignore[misc]  # it is not final
@@ -17,4 +25,19 @@ class _GaplessRLock(_thread.RLock):  # type: ignore[misc]  # it is not final
         return +self
 
 
-RLock: type[_thread.RLock] = _GaplessRLock if sys.version_info[:2] == (3, 14) else _thread.RLock
+RLock: type[_thread.RLock] = _GaplessRLock if _WITH_HAS_A_GAP else _thread.RLock
+
+
+def start(thread: threading.Thread) -> None:
+    """Start it with none of this thread's context variables, which a free-threaded build copies."""
+    if not _WITH_HAS_A_GAP:
+        Context().run(thread.start)
+        return
+    lock: Any = vars(threading)["_active_limbo_lock"]
+    was_held = lock._is_owned()
+    try:
+        Context().run(thread.start)
+    except BaseException:
+        if lock._is_owned() and not was_held:  # by that gap, and then no thread could start or end
+            lock.release()
+        raise

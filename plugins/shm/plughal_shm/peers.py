@@ -11,7 +11,7 @@ import weakref
 from hal.plugin import Descriptor
 from plughal_shm import system
 from plughal_shm.headroom import read_text
-from plughal_shm.mutexes import RLock
+from plughal_shm.mutexes import RLock, start
 
 _POLL_SECONDS = 0.1
 
@@ -44,7 +44,7 @@ def watch(pid: int) -> Descriptor:
         if stand_in.started is not None:
             _watched.add(stand_in)
             if not _is_polling:
-                threading.Thread(target=_poll, name="hal-peers", daemon=True).start()
+                start(threading.Thread(target=_poll, name="hal-peers", daemon=True))
                 _is_polling = True
     return stand_in
 

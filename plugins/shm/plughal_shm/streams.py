@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from hal.errors import KernelError
-from plughal_shm.mutexes import RLock
+from plughal_shm.mutexes import RLock, start
 
 Work: TypeAlias = Callable[[], object]
 
@@ -82,7 +82,7 @@ class Stream:
             if self._thread is None and self._queue:
                 thread = threading.Thread(target=self._serve, name="hal-shm-stream", daemon=True)
                 try:
-                    thread.start()
+                    start(thread)
                     self._thread = thread
                 except RuntimeError as error:  # no thread is to be had, as at exit
                     if isinstance(error.__context__, KeyboardInterrupt):  # or `start` was broken
