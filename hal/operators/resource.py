@@ -195,7 +195,7 @@ class StreamResource:
         self._holdings.check_open()
         with self._holdings.tables:
             built = self._cache.pop(key, None)
-            if built is None or any(each.freed for each in inner_of(built).storages):
+            if built is None or _any_freed(inner_of(built).storages):
                 return None
             self._cache[key] = built
             return built
@@ -211,7 +211,7 @@ class StreamResource:
         def attempt() -> _Built:
             with self._undone_on_failure():
                 prepared = self._prepared.get(content.key)
-                if prepared is None or any(each.freed for each in prepared.storages):
+                if prepared is None or _any_freed(prepared.storages):
                     weights = self.put(arrays := operator.weights())
                     frozen = content.frozen(arrays)
                     kernels = frozen.kernels(self._holdings.device)
@@ -257,6 +257,10 @@ class StreamResource:
         with self._holdings.tables:
             for _ in range(len(self._cache) - keep):
                 del self._cache[next(iter(self._cache))]
+
+
+def _any_freed(storages: Sequence[Any]) -> bool:
+    return any(each.freed for each in storages)
 
 
 def _input_spec(example: Any) -> TensorSpec:

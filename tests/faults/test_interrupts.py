@@ -242,9 +242,10 @@ def test_ctrl_c_ends_a_wait_and_all_then_closes(name, tmp_path, ctrl_c_soon):
 
 
 #: Python runs signal handlers on the main thread alone, and these run on threads of plughal's own.
-NEVER_INTERRUPTED = {"Inlet._run", "Parent._construct", "Parent._open", "Supervisor._run"}
-NEVER_INTERRUPTED |= {"Balancer._share", "fail", "overdue"}
-NEVER_INTERRUPTED |= {"Desk._admit", "Desk._answer", "Desk._serve", "_look"}
+NEVER_INTERRUPTED = {"Balancer._share", "Inlet._run", "_look", "fail", "overdue"}
+if sys.version_info < (3, 14):  # which leaves no gap in these
+    NEVER_INTERRUPTED |= {"Parent._construct", "Parent._open", "Supervisor._run"}
+    NEVER_INTERRUPTED |= {"Desk._admit", "Desk._answer", "Desk._serve"}
 
 
 def unguarded_jumps(source):
@@ -268,7 +269,10 @@ def unguarded_jumps(source):
 @pytest.mark.skipif(sys.version_info < (3, 13), reason="earlier compilers leave no such gap")
 @pytest.mark.quick
 def test_no_loop_lets_ctrl_c_skip_a_cleanup():
-    """Python 3.13 does that to a loop's conditional jump. Give such a loop its own function."""
+    """Python 3.13 does that to a loop's conditional jump. Give such a loop its own function.
+
+    From 3.14 on, `any` or `all` of a generator expression is such a loop too.
+    """
     root = TESTS.parent
     files = [*root.glob("hal/**/*.py"), *root.glob("plugins/*/plughal_*/*.py")]
     sources = [Path.read_text(file) for file in files if "testing" not in file.parts]
