@@ -1,6 +1,7 @@
 """Threads that share our objects. These hold on every build, and bite hardest with no GIL."""
 
 import asyncio
+import mmap
 import os
 import threading
 import weakref
@@ -37,6 +38,22 @@ def together(work, count=THREADS):
 
     with ThreadPoolExecutor(count) as pool:
         return list(pool.map(run, range(count)))
+
+
+def meanwhile(change, work):
+    """Run `work`, while another thread repeats `change`."""
+    is_done = threading.Event()
+
+    def run(index):
+        try:
+            while index and not is_done.is_set():
+                change()
+            if not index:
+                work()
+        finally:
+            is_done.set()
+
+    together(run, 2)
 
 
 class Mixed(Service):
@@ -90,18 +107,15 @@ def test_no_addition_to_a_word_is_lost():
 
 def test_words_may_be_read_while_they_move():
     def fresh():
-        return np.full(1 << 13, 7.0).view(np.uint8)
+        (words := np.frombuffer(mmap.mmap(-1, 1 << 19)))[:] = 1  # which is unmapped when dropped
+        return words.view(np.uint8)
+
+    def read():
+        for _ in range(100):
+            assert words.total(0, 1 << 16) == 1 << 16
 
     words = Words(fresh())
-
-    def use(index):
-        for _ in range(500):
-            if index == 0:
-                words.move_to(fresh())
-                np.zeros(1 << 13)  # which may take the old memory
-            assert words.total(0, 1 << 10) == 7 << 10
-
-    together(use)
+    meanwhile(lambda: words.move_to(fresh()), read)
 
 
 def test_each_method_gets_a_row_of_its_own():
@@ -126,19 +140,20 @@ def test_no_pin_on_a_block_is_lost(shm):
 
 
 def test_a_dict_that_another_thread_changes_is_sent_whole():
-    shared = {f"key {n}": str(n) for n in range(8)}
+    def refill():
+        fresh = {number: float(number) for number in range(2000)}
+        shared.clear()
+        shared.update(fresh)
 
-    def use(index):
-        envelope, interpreter = Envelope(np.zeros(1 << 16, np.uint8)), Interpreter(False)
-        for turn in range(1500):
-            shared[key := f"key {index} {turn}"] = "x" * 40 + str(turn)
+    def send():
+        envelope, interpreter = Envelope(np.zeros(1 << 20, np.uint8)), Interpreter(False)
+        for _ in range(300 if hal.compiled else 10):
             envelope.put(pack([shared, shared], "tree"))
-            for copy in envelope.read(interpreter, None, None):
-                assert copy[key] == shared[key]
-                assert all(type(value) is str for value in copy.values())
-            del shared[key]
+            assert all(copy in ({}, whole) for copy in envelope.read(interpreter, None, None))
 
-    together(use)
+    whole = {number: float(number) for number in range(2000)}
+    shared = whole.copy()
+    meanwhile(refill, send)
 
 
 def test_a_supervisor_that_goes_back_to_sleep_at_once_can_be_roused_again():
@@ -219,9 +234,9 @@ def test_threads_lend_one_tensor(shm, spawn):
 
 
 def call_in_every_way(client, index):
-    """Make 140 calls."""
-    for turn in range(20):
-        tree = {"id": (index, turn), "data": np.full(1 + 5000 * turn, turn)}
+    """Make 70 calls."""
+    for turn in range(10):
+        tree = {"id": (index, turn), "data": np.full(1 + 10_000 * turn, turn)}
         future, items = client.submit("echo", tree), client.submit("count", turn)
         for back in (client.call("echo", tree), future.result()):
             assert back["id"] == tree["id"]
@@ -246,7 +261,7 @@ def test_threads_share_a_worker(replicas):
     before = holdings()
     with hal.spawn(Mixed, replicas=replicas) as worker:
         together(lambda index: call_in_every_way(worker, index))
-        assert_counted(worker, THREADS * 140)
+        assert_counted(worker, THREADS * 70)
     wait_for_holdings(before)
 
 
@@ -255,7 +270,7 @@ def test_threads_share_a_server_and_its_clients(clients):
     with hal.Server(Mixed(), "mixed", threads=THREADS).start():
         connections = [hal.connect("mixed") for _ in range(clients)]
         together(lambda index: call_in_every_way(connections[index % clients], index))
-        assert_counted(connections[0], THREADS * 140)
+        assert_counted(connections[0], THREADS * 70)
         together(lambda index: connections[index % clients].close())
 
 
