@@ -80,14 +80,17 @@ def test_written_views_may_interleave_but_not_overlap(cpu):
         stream.launch(kernel, 1, writes=[tensor[::2], tensor[1:]])
 
 
-def test_a_kernel_that_returns_its_result_is_warned_of(cpu):
+def test_a_kernel_that_returns_its_result_is_warned_of(cpu, monkeypatch):
     stream, x, out = cpu.stream(), cpu.full(2, 1.0), cpu.zeros(2, "f8")
 
     def launch(function):
         stream.launch(cpu.kernel(python=function), 2, reads=x, writes=out)
         stream.synchronize()
 
-    with pytest.warns(UserWarning, match="returned a result, which a launch ignores"):
-        launch(lambda x, out: x * 2)
+    warned = []  # on a free-threaded build, `pytest.warns` does not hear the stream's thread
+    monkeypatch.setattr("warnings.warn", lambda text, **_: warned.append(text))
+    launch(lambda x, out: x * 2)
+    assert "returned a result, which a launch ignores" in warned.pop()
     launch(lambda x, out: np.multiply(x, 2, out=out))
+    assert not warned
     assert out.numpy().tolist() == [2, 2]
