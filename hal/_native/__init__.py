@@ -1,7 +1,7 @@
 """The compiled core, or its plain twins where that is missing or switched off.
 
 `core.pyx` gathers the .pxi files. The .py file of the same name does the same in the simplest way,
-and has the docstrings. tests/test_twins.py holds the two equal.
+and has the docstrings. tests/native/test_twins.py holds the two equal.
 """
 
 from typing import TYPE_CHECKING

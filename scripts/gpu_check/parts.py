@@ -79,7 +79,7 @@ _TOPICS = {
     ),
 }
 #: These repeat the suite, and an isolated device starts a process for each test. So they run less.
-_ONLY = {"isolated": "hazards", "staged": "hazards or copies"}
+_ONLY = dict.fromkeys(("isolated", "staged"), "hazards or moves_data")
 _IGNORED = ("tests/project/test_install.py", "tests/project/test_check_gpu.py")
 _PYTEST = ("pytest", "pytest_timeout", "hypothesis")
 _NEEDS = {

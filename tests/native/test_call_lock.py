@@ -7,7 +7,7 @@ import time
 import pytest
 
 from hal._native import Lock
-from plughal_shm.mutexes import RLock
+from hal.plugin import new_lock
 from support.interrupts import on_another_thread
 from support.processes import run_python
 
@@ -92,7 +92,7 @@ def test_a_thread_that_pauses_only_while_it_holds_it_cannot_keep_others_out():
         holder.join()
 
 
-@pytest.mark.parametrize("kind", [Lock, RLock], ids=["core", "shm"])
+@pytest.mark.parametrize("kind", [Lock, new_lock], ids=["core", "backends"])
 def test_no_signal_leaves_it_held(kind):
     printed = run_python(f"""
         from {kind.__module__} import {kind.__name__} as Lock

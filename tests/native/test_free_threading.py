@@ -25,6 +25,7 @@ from hal.tree.messages import Interpreter, pack
 from support.processes import holdings, run_python, wait_for_holdings, wait_until
 from support.service import Service
 
+pytestmark = pytest.mark.quick
 THREADS = 4
 
 

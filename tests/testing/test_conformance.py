@@ -14,20 +14,20 @@ from support.processes import run_python
 
 #: The project's own markers, for the suite's files. The suite itself has only capabilities.
 MARKERS = {
-    "test_capture": "hazards core",
+    "test_capture": "moves_data core",
     "test_device_bundles": "sharing",
-    "test_exchange": "hazards sharing",
+    "test_exchange": "moves_data sharing",
     "test_hazards": "hazards core quick",
     "test_kernels": "core in_kernels quick",
     "test_lending": "hazards sharing",
-    "test_model": "hazards core",
+    "test_model": "moves_data core",
     "test_pool": "core",
-    "test_streams": "hazards",
     "test_specs": "in_kernels",
-    "test_tensors": "copies in_kernels quick",
-    "test_timing": "copies",
-    "test_transfers": "copies core",
-    "test_views": "copies in_kernels",
+    "test_streams": "moves_data",
+    "test_tensors": "moves_data in_kernels quick",
+    "test_timing": "moves_data",
+    "test_transfers": "moves_data core",
+    "test_views": "moves_data in_kernels",
 }
 
 for _found in pkgutil.iter_modules(suite.__path__):

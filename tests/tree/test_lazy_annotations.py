@@ -6,7 +6,10 @@ import pytest
 
 from support.processes import run_python
 
-pytestmark = pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are not lazy")
+pytestmark = [
+    pytest.mark.quick,
+    pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are not lazy"),
+]
 
 
 def test_a_kernel_and_a_batched_method_may_have_them():

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 from cupy.cuda import driver, nvrtc, runtime
 
 from hal.errors import BackendUnavailableError, DeviceLostError
+from hal.plugin import new_lock, start_thread
 from plughal_cuda import errors
 
 _T = TypeVar("_T")
@@ -52,7 +53,7 @@ def in_background(function: Callable[[], _T]) -> Future[_T]:
 
     future = Future[_T]()
     try:
-        threading.Thread(target=run, name="hal-cuda", daemon=True).start()
+        start_thread(threading.Thread(target=run, name="hal-cuda", daemon=True))
     except RuntimeError:  # as the interpreter exits
         run()
     return future
@@ -96,7 +97,7 @@ class Gpu:
 
     def __init__(self, index: int) -> None:
         self.index = index
-        self._capturing = _capturing.setdefault(index, threading.RLock())
+        self._capturing = _capturing.setdefault(index, new_lock())
         # On a thread of its own, since the runtime remembers which device each thread has set.
         self._context = in_background(self._primary_context).result()
 

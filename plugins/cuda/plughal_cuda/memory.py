@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import threading
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from hal.errors import OutOfMemoryError
-from hal.plugin import Bytes, Descriptor, Memory
+from hal.plugin import Bytes, Descriptor, Memory, new_lock
 from plughal_cuda.errors import CallError
 
 if TYPE_CHECKING:
@@ -21,7 +20,7 @@ _EXPORT_BYTES = 2 << 20
 #: A range can be registered only once in a process, so its devices share it: by address and size,
 #: how many hold it. Reentrant, since collecting garbage may close a device.
 _holders: dict[tuple[int, int], int] = {}
-_holders_lock = threading.RLock()
+_holders_lock = new_lock()
 
 
 class Allocation(Memory):

@@ -6,7 +6,7 @@ import queue
 import threading
 from collections.abc import Callable
 
-from plughal_shm.mutexes import start
+from hal.plugin import start_thread
 
 _IDLE_SECONDS = 1.0
 
@@ -52,7 +52,7 @@ def _hire(needed: int) -> None:
     _helpers[:] = filter(threading.Thread.is_alive, _helpers)
     with contextlib.suppress(RuntimeError):  # no thread is to be had, as at exit
         while len(_helpers) < needed:
-            start(helper := threading.Thread(target=_help, name="hal-shm-core", daemon=True))
+            start_thread(helper := threading.Thread(target=_help, name="hal-shm-core", daemon=True))
             _helpers.append(helper)
 
 

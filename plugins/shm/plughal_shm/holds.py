@@ -7,16 +7,16 @@ from collections import OrderedDict
 from itertools import islice
 
 from hal.errors import HalError
+from hal.plugin import new_lock
 from plughal_shm import locks
 from plughal_shm.folder import Folder, Loose
-from plughal_shm.mutexes import RLock
 
 _REVIEWED_AT_A_TIME = 4
 #: A name that has a spare takes three descriptors.
 _MOST_SPARES = 32
 
 #: Held while files are open, so that no forked child is born with one, or with its locks.
-no_fork = RLock()
+no_fork = new_lock()
 held: OrderedDict[tuple[str, bytes], "Hold"] = OrderedDict()
 _recycling: set["Hold"] = set()
 

@@ -8,10 +8,9 @@ import threading
 import time
 import weakref
 
-from hal.plugin import Descriptor
+from hal.plugin import Descriptor, new_lock, start_thread
 from plughal_shm import system
 from plughal_shm.headroom import read_text
-from plughal_shm.mutexes import RLock, start
 
 _POLL_SECONDS = 0.1
 
@@ -44,7 +43,7 @@ def watch(pid: int) -> Descriptor:
         if stand_in.started is not None:
             _watched.add(stand_in)
             if not _is_polling:
-                start(threading.Thread(target=_poll, name="hal-peers", daemon=True))
+                start_thread(threading.Thread(target=_poll, name="hal-peers", daemon=True))
                 _is_polling = True
     return stand_in
 
@@ -85,10 +84,10 @@ def _has_ended(peer: _StandIn) -> bool:
 
 def _reset() -> None:
     global _lock, _is_polling
-    _lock, _is_polling = RLock(), False
+    _lock, _is_polling = new_lock(), False
     _watched.clear()
 
 
-_lock, _is_polling = RLock(), False
+_lock, _is_polling = new_lock(), False
 _watched = weakref.WeakSet[_StandIn]()
 os.register_at_fork(after_in_child=_reset)

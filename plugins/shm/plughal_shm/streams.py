@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from hal.errors import KernelError
-from plughal_shm.mutexes import RLock, start
+from hal.plugin import new_lock, start_thread
 
 Work: TypeAlias = Callable[[], object]
 
@@ -31,7 +31,7 @@ class Stream:
         _streams.add(self)
 
     def _forget_threads(self) -> None:
-        self._lock = RLock()
+        self._lock = new_lock()
         self._doorbell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         #: For each thread that waits, a lock to release and the command that it waits for.
@@ -82,7 +82,7 @@ class Stream:
             if self._thread is None and self._queue:
                 thread = threading.Thread(target=self._serve, name="hal-shm-stream", daemon=True)
                 try:
-                    start(thread)
+                    start_thread(thread)
                     self._thread = thread
                 except RuntimeError as error:  # no thread is to be had, as at exit
                     if isinstance(error.__context__, KeyboardInterrupt):  # or `start` was broken

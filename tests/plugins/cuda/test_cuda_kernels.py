@@ -78,7 +78,8 @@ def test_what_the_host_cannot_do_as_a_gpu_would_is_a_violation(machine, device, 
 
 
 OVERRUN = """
-import sys, hal, test_cuda_kernels
+import sys, hal
+from plugins.cuda import test_cuda_kernels
 with hal.open("cuda") as device:
     neighbours = [device.zeros(2, "u8") for _ in range(2)]
     for at in (1, 2):

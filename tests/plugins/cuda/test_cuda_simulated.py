@@ -329,6 +329,10 @@ def test_a_steady_loop_of_large_uploads_pins_no_more_memory(machine, gpu):
 def test_many_small_regions_take_few_calls(machine, gpu):
     arrays = [np.full(1000 + index % 3, index, "u2") for index in range(300)]
     tensors = gpu.allocate([hal.TensorSpec.of(array) for array in arrays])
-    gpu.put(arrays, out=tensors)
+    gpu.put(arrays[::-1], out=tensors[::-1])  # so that no two regions can be joined
     assert (machine.calls.count("memcpyAsync"), machine.calls.count("launchKernel")) == (0, 3)
+    assert_same(gpu.get(tensors), arrays)
+    machine.calls.clear()
+    gpu.put(arrays := [array + 1 for array in arrays], out=tensors)
+    assert (machine.calls.count("memcpyAsync"), machine.calls.count("launchKernel")) == (1, 0)
     assert_same(gpu.get(tensors), arrays)

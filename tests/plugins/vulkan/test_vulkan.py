@@ -13,7 +13,7 @@ from support.processes import open_descriptors, run_python
 from support.service import Service
 from support.variants import prepare, validation_messages
 
-pytestmark = pytest.mark.vulkan
+pytestmark = [pytest.mark.moves_data, pytest.mark.vulkan]
 
 
 @pytest.fixture
