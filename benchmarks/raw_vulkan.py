@@ -8,7 +8,7 @@ import numpy as np
 
 from hal.kernels.reflection import reflect
 from hal.kernels.tools import compile_glsl
-from hal.plugin import Program, Source
+from hal.plugin import Source
 from plughal_vulkan.api import NULL, ffi, lib, struct, vk
 from plughal_vulkan.batch import OFTEN, ONCE, Batch
 from plughal_vulkan.device import Device
@@ -122,8 +122,7 @@ class Raw:
         One launch is recorded each time. Several are recorded once.
         """
         code = compile_glsl(Source(text=glsl, name="raw.comp"))
-        program = Program(form="spirv", code=code, interface=reflect(code, None))
-        kernel = Kernel(self.device, program, {})
+        kernel = Kernel(self.device, code, reflect(code, None), {})
         memory = allocate(self.device, nbytes, "device", False, self._staged)
         moves = self.transfers(nbytes, memory)
         moves["up"](0, None)

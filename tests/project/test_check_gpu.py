@@ -9,10 +9,15 @@ from importlib.util import find_spec
 
 import pytest
 
-from support.processes import TESTS, is_running, wait_until
+from support.processes import TESTS, is_running, run_python, wait_until
 from support.variants import prepare
 
 ROOT = TESTS.parent
+COUNT = """#version 450
+layout(local_size_x = 64) in;
+layout(binding = 0) buffer Counts { uint counts[]; };
+void main() { counts[gl_GlobalInvocationID.x] += 1; }
+"""
 
 
 @pytest.fixture
@@ -125,3 +130,19 @@ def test_the_benchmark_of_loans_runs_beside_torch_on_the_host(monkeypatch, capsy
 
     race_loans("shm", "cpu", 2)
     assert "as fast as torch.multiprocessing" in capsys.readouterr().out
+
+
+@pytest.mark.vulkan
+def test_the_benchmarks_raw_vulkan_calls_keep_up_with_the_backend(request):
+    """They are set up by its private classes."""
+    prepare(request, "vulkan")
+    code = f"""
+        sys.path.insert(0, {str(ROOT)!r})
+        os.environ["HAL_VULKAN_VALIDATION"] = "0"  # they free nothing
+        from benchmarks.raw_vulkan import Raw
+
+        run, read = Raw(False).launches({COUNT!r}, 256, 3)
+        run()
+        print(set(read().tolist()))
+    """
+    assert run_python(code) == "{3}\n"
