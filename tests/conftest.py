@@ -31,6 +31,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# The tests start thousands of processes. In each, OpenBLAS's idle threads would spin for 0.1 s.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+
 _numbers = itertools.count()
 
 

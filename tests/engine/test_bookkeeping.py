@@ -90,6 +90,7 @@ def work_for_each_step(pattern, count, streams):
 
 @pytest.mark.parametrize("streams", [1, 3])
 @pytest.mark.parametrize("pattern", PATTERNS.values(), ids=PATTERNS)
+@pytest.mark.slow
 def test_ten_times_the_ranges_take_no_more_than_the_logarithm_of_the_work(pattern, streams):
     few, many = (work_for_each_step(pattern, count, streams) for count in (50, 500))
     assert many / few < 1.25 * math.log(500) / math.log(50)

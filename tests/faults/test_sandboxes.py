@@ -3,6 +3,7 @@
 import errno
 import os
 import platform
+import re
 import subprocess
 import sys
 
@@ -58,11 +59,12 @@ def test_all_works_without_a_call_that_has_a_substitute(call, code, shm_folder):
     assert os.listdir(shm_folder) == []
 
 
+OPTIONAL_NAMES = "O_TMPFILE", "O_PATH", "pidfd_open", "memfd_create", "eventfd"
+
+
 def test_all_works_on_a_python_that_lacks_some_names(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
-        "import os\n"
-        "for name in 'O_TMPFILE', 'O_PATH', 'pidfd_open', 'memfd_create', 'eventfd':\n"
-        "    vars(os).pop(name, None)\n"
+        f"import os\nfor name in {OPTIONAL_NAMES}:\n    vars(os).pop(name, None)\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     run_python(f"""
@@ -71,6 +73,13 @@ def test_all_works_on_a_python_that_lacks_some_names(tmp_path, monkeypatch):
     with hal.trace({str(tmp_path / "trace.json")!r}):
         everything()
     """)
+
+
+def test_no_code_uses_those_names():
+    """conda-forge's Python lacks some. The test above cannot reach every use."""
+    sources = [*TESTS.parent.glob("hal/**/*.py"), *TESTS.parent.glob("plugins/*/plughal_*/*.py")]
+    pattern = re.compile(rf"\bos\.({'|'.join(OPTIONAL_NAMES)})\b")
+    assert [path.name for path in sources if pattern.search(path.read_text())] == []
 
 
 @pytest.mark.parametrize(

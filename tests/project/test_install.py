@@ -86,7 +86,7 @@ def test_the_quickstart_runs_on_the_compiled_core(origin, python, tmp_path):
     assert_recovered(run(python, ROOT / "examples/quickstart.py", cwd=tmp_path))
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", [pytest.param("wheel", marks=pytest.mark.slow), "git"])
 def test_with_no_compiler_it_installs_and_the_quickstart_runs(origin, tmp_path, monkeypatch):
     monkeypatch.setenv("CC", str(tmp_path / "no-such-compiler"))
     python = install(tmp_path, origin)

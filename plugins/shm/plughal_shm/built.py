@@ -20,7 +20,7 @@ import numpy as np
 
 from hal.errors import BackendUnavailableError
 from hal.plugin import Binding, Interface, KernelCache
-from plughal_shm import cores
+from plughal_shm import cores, system
 
 _OPTIONS = (
     *("-std=c++17", "-O3", "-march=native", "-shared", "-fPIC", "-fvisibility=hidden", "-w"),
@@ -115,16 +115,13 @@ def _cpu() -> list[str]:
 @functools.cache
 def _load(library: bytes) -> Any:
     """From memory, since a temporary folder may forbid running its files. It stays loaded."""
-    descriptor = os.memfd_create("hal-kernel")
-    try:
+    with system.memfd(b"hal-kernel") as descriptor:
         with open(descriptor, "wb", closefd=False) as file:
             file.write(library)
         # The loader would take a name that it has seen for the library that had it.
         with tempfile.TemporaryDirectory(prefix="plughal-") as folder:
             os.symlink(f"/proc/self/fd/{descriptor}", path := os.path.join(folder, "kernel.so"))
             run = ctypes.CDLL(path).hal_run
-    finally:
-        os.close(descriptor)
     run.restype = None
     run.argtypes = ctypes.c_char_p, ctypes.c_char_p, ctypes.c_uint64, ctypes.c_void_p
     return run
