@@ -13,7 +13,7 @@ from hal._threads import FREE_THREADED
 from hal.testing.comparing import assert_same
 from support.processes import background_python, run_python
 
-pytestmark = [pytest.mark.quick, pytest.mark.core]
+pytestmark = pytest.mark.quick
 SERVE = "from support.service import Service; hal.serve(Service(), 'service', threads={})"
 TREES = [
     None,
