@@ -11,6 +11,7 @@ pytestmark = [pytest.mark.torch, pytest.mark.timeout(600)]
 torch = pytest.importorskip("torch", reason="PyTorch is not installed; `tox -e frameworks` has it")
 transformers = pytest.importorskip("transformers", reason="`tox -e frameworks` has transformers")
 
+SLOW = pytest.mark.slow
 BERT = "sentence-transformers/all-MiniLM-L6-v2"
 IDS = torch.tensor([[1, 20, 23, 17, 2]])
 TEXT, PAIR = {"input_ids": IDS}, {"input_ids": IDS, "decoder_input_ids": IDS}
@@ -33,8 +34,13 @@ def assert_same_outputs(model, original, inputs):
     [
         (BERT, ["AutoModel"], TEXT),
         ("distilbert/distilgpt2", ["AutoModel", "AutoModelForCausalLM"], TEXT),
-        ("google-t5/t5-small", ["AutoModelForSeq2SeqLM"], PAIR),
-        ("microsoft/resnet-50", ["AutoModel", "AutoModelForImageClassification"], IMAGE),
+        pytest.param("google-t5/t5-small", ["AutoModelForSeq2SeqLM"], PAIR, marks=SLOW),
+        pytest.param(
+            "microsoft/resnet-50",
+            ["AutoModel", "AutoModelForImageClassification"],
+            IMAGE,
+            marks=SLOW,
+        ),
     ],
     ids=["BERT", "GPT-2", "T5", "ResNet"],
 )

@@ -131,6 +131,7 @@ def marked():
 
 @pytest.mark.soak
 @pytest.mark.parametrize("path", ["bundle", "call", *parameters(["shm", "shm-isolated", "cuda"])])
+@pytest.mark.xdist_group("memory")
 def test_an_array_of_over_4_gib_arrives_whole(request, spawn, path):
     array, places = marked()
     if path == "bundle":
@@ -149,6 +150,7 @@ def test_an_array_of_over_4_gib_arrives_whole(request, spawn, path):
 
 @pytest.mark.soak
 @pytest.mark.vulkan
+@pytest.mark.xdist_group("memory")
 def test_vulkan_takes_an_array_of_over_4_gib_or_names_its_limit(request):
     array, places = marked()
     with hal.open(prepare(request, "vulkan")) as device:

@@ -90,6 +90,7 @@ def test_no_code_uses_those_names():
         *("recvmsg", "getsockopt", "sched_getaffinity"),
     ],
 )
+@pytest.mark.slow
 def test_any_other_blocked_call_is_named(call):
     printed = run_python(f"""
     from support.seccomp import block

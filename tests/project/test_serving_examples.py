@@ -89,6 +89,7 @@ def test_every_request_gets_its_vector_while_a_replica_and_then_the_server_are_k
         assert [loop.result() for loop in loops] == [None] * 8
 
 
+@pytest.mark.slow
 def test_two_replicas_stream_from_one_copy_and_one_stops_half_way():
     import torch
     import transformers
