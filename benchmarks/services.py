@@ -77,6 +77,10 @@ class _Sizer:
     def size(self, array: Any = None) -> int:
         return _BYTES if array is None else array.nbytes
 
+    def mark(self, tensor: Any) -> int:
+        tensor[:64].fill(1)
+        return _BYTES
+
     def echo(self, array: Any) -> Any:
         return array
 
@@ -105,6 +109,9 @@ def references(rounds: int) -> None:
                 Contender("plughal", functools.partial(worker.call, "size", make()), check),
                 Contender("an empty call", functools.partial(worker.call, "size"), check),
             ]
+            if isinstance(tensor := make(), hal.Tensor):
+                mark = functools.partial(worker.call, "mark", tensor)
+                contenders.append(Contender("plughal, and the worker writes to it", mark, check))
             times = race(contenders, rounds, 500)
             report(f"A repeated call with a 64 MiB {label}", times)
             first, second = (statistics.median(each) * 1e3 for each in zip(*firsts))

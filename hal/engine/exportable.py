@@ -13,6 +13,7 @@ from hal.engine.hazards import Marks
 from hal.engine.memory import Engine
 from hal.engine.queue import copy_arguments, issue
 from hal.engine.storage import Storage
+from hal.engine.timeline import Timeline
 from hal.errors import HalError
 from hal.plugin import Export, Kind
 from hal.tree.layout import with_room
@@ -199,7 +200,27 @@ def wait_for_users(
     with engine.lock:
         if engine.refusal is not None:
             engine.check_open()
-        found = _doubtful(spans, writing)
+        found = _doubtful(spans, writing, None)
+    if found:
+        _wait_for(engine, found, may_skip, deadline)
+
+
+def wait_to_hand_over(
+    engine: Engine, spans: list[Span], may_skip: bool = False, deadline: float = math.inf
+) -> None:
+    """As `wait_for_users` for a writer, but for what a wait for their hand-over will cover."""
+    with engine.lock:
+        if engine.refusal is not None:
+            engine.check_open()
+        covered = engine.exchange_timeline() if "hal_hand_over" in engine.hooks.present else None
+        found = _doubtful(spans, True, covered)
+    if found:
+        _wait_for(engine, found, may_skip, deadline)
+
+
+def _wait_for(
+    engine: Engine, found: list[tuple[Marks, Marks]], may_skip: bool, deadline: float
+) -> None:
     for writers, users in found:
         if may_skip and not any(timeline.is_doomed for timeline in writers):
             continue
@@ -209,14 +230,14 @@ def wait_for_users(
             timeline.check(command)
 
 
-def _doubtful(spans: list[Span], writing: bool) -> list[tuple[Marks, Marks]]:
+def _doubtful(spans: list[Span], writing: bool, but: Timeline | None) -> list[tuple[Marks, Marks]]:
     """The writers and users of each span whose commands are not all known to have ended well."""
     found = []
     for span in spans:
         writers = span.conflicts(False)
         users = span.conflicts(True) if writing else writers
         for timeline, command in (users if users is writers else writers | users).items():
-            if command > timeline.sound:
+            if command > timeline.sound and timeline is not but:
                 found.append((writers, users))
                 break
     return found

@@ -23,6 +23,7 @@ from hal.engine.exportable import (
     take_arena,
     take_over,
     wait_for_users,
+    wait_to_hand_over,
 )
 from hal.engine.memory import Engine
 from hal.engine.queue import Queue, order
@@ -74,7 +75,7 @@ class Loan:
         places, spans = self._place(views, may_stay=True)
         by_event = by_event and "hal_export_event" in engine.hooks.present
         self._take_turn(Entry(None, (), spans), deadline)
-        wait_for_users(engine, spans, True, may_skip=by_event, deadline=deadline)
+        wait_to_hand_over(engine, spans, by_event, deadline)
         if by_event:
             with engine.lock:
                 self._copy_out()

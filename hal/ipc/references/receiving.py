@@ -15,7 +15,14 @@ from hal.device.tensor import Tensor
 from hal.engine.arranged import is_plain, view_for
 from hal.engine.backlog import Entry
 from hal.engine.blocks import Block, Span
-from hal.engine.exportable import copy_now, hand_over, import_block, take_over, wait_for_users
+from hal.engine.exportable import (
+    copy_now,
+    hand_over,
+    import_block,
+    take_over,
+    wait_for_users,
+    wait_to_hand_over,
+)
 from hal.engine.memory import Engine
 from hal.engine.queue import Queue, issue
 from hal.engine.spec import Bounded, TensorSpec
@@ -138,7 +145,8 @@ def _give_back(tensors: list[Tensor], groups: dict[Engine, list[Span]]) -> None:
                 Queue(engine, engine.default_timeline()).wait_for_others((), spans)
             if engine.backlog.lanes:
                 engine.backlog.with_turn(None, Entry(lambda: None, (), spans))
-            wait_for_users(engine, spans, True, may_skip=False)
+            wait_to_hand_over(engine, spans)
+            _hand_back(engine, spans)
         except Exception:
             # The next loan starts afresh, so a failure must not stay with these bytes.
             for span in spans:
@@ -146,7 +154,6 @@ def _give_back(tensors: list[Tensor], groups: dict[Engine, list[Span]]) -> None:
             with contextlib.suppress(HalError):
                 _hand_back(engine, spans)
             raise
-        _hand_back(engine, spans)
 
 
 def _hand_back(engine: Engine, spans: list[Span]) -> None:

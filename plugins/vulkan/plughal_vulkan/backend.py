@@ -165,13 +165,11 @@ class VulkanBackend(Backend):
 
     @hookimpl
     def hal_hand_over(self, stream: Stream, memory: Allocation, offset: int, nbytes: int) -> None:
-        stream.batch().release(memory, offset, nbytes)
-        stream.add(0)
+        stream.release(memory, offset, nbytes)
 
     @hookimpl
     def hal_take_over(self, stream: Stream, memory: Allocation, offset: int, nbytes: int) -> None:
-        stream.batch().acquire(memory, offset, nbytes)
-        stream.add(0)
+        stream.acquire(memory, offset, nbytes)
 
     @hookimpl
     def hal_copy(
@@ -194,7 +192,7 @@ class VulkanBackend(Backend):
 
     @hookimpl
     def hal_barrier(self, stream: Stream) -> None:
-        stream.batch().barrier()
+        stream.barrier()
 
     @hookimpl
     def hal_stream(self) -> Stream:

@@ -11,6 +11,7 @@ from typing import Any
 from plughal_vulkan.api import NULL, check, ffi, lib, struct, vk
 from plughal_vulkan.batch import OFTEN, ONCE, Batch
 from plughal_vulkan.device import Device
+from plughal_vulkan.memory import Allocation
 
 #: A batch is submitted, without waiting to be asked, once its commands move this many bytes or
 #: there are 64 of them.
@@ -28,6 +29,8 @@ class Stream:
         self._submitted = self._finished = self._stamped = value
         self._batch: Batch | None = None
         self._weight = 0
+        #: The ranges that the next batch must first acquire. There are none while one is open.
+        self._arriving: set[tuple[Allocation, int, int]] = set()
         #: The other streams that the next submission waits for, each with a value.
         self._awaited: dict[Stream, int] = {}
         self._running: deque[tuple[int, Batch]] = deque()
@@ -54,13 +57,38 @@ class Stream:
         else:
             self._batches.add(batch := Batch(self._device))
         batch.begin(ONCE)
-        self._batch, self._weight = batch, 0
+        if self._arriving:
+            for each in self._arriving:
+                batch.acquire(*each)
+            self._batch, self._weight, self._arriving = batch, 0, set()
+        else:
+            self._batch, self._weight = batch, 0
         return batch
 
     def add(self, weight: int) -> None:
         self._weight += weight if weight > _LIGHTEST else _LIGHTEST
         if self._weight >= _FULL:
             self.submit()
+
+    def barrier(self) -> None:
+        # Acquiring is a barrier for its own range, and other work that is over needs none.
+        if not self._arriving or self._finished < self._submitted:
+            self.batch().barrier()
+
+    def acquire(self, memory: Allocation, offset: int, nbytes: int) -> None:
+        if self._batch is None:
+            self._arriving.add((memory, offset, nbytes))
+        else:
+            self.batch().acquire(memory, offset, nbytes)
+            self.add(0)
+
+    def release(self, memory: Allocation, offset: int, nbytes: int) -> None:
+        """A range that was never acquired is still released, so passing it on submits nothing."""
+        if (memory, offset, nbytes) in self._arriving:
+            self._arriving.remove((memory, offset, nbytes))
+        else:
+            self.batch().release(memory, offset, nbytes)
+            self.add(0)
 
     def note_stamp(self) -> int:
         """The open batch has one. Return the value that the semaphore has once that has run."""
@@ -75,7 +103,7 @@ class Stream:
 
     def submit(self, recording: Batch | None = None) -> int:
         """Submit what there is, and return the value that the semaphore has once that has run."""
-        batch, device, count = self._batch, self._device, 0
+        batch, device, count = self.batch() if self._arriving else self._batch, self._device, 0
         if batch is not None:
             if batch.is_open and (result := batch.end()):
                 device.check_work(result, "finish a batch")
@@ -166,6 +194,9 @@ class Recording:
 
     def add(self, weight: int) -> None:
         pass
+
+    def barrier(self) -> None:
+        self._batch.barrier()
 
     def destroy(self) -> None:
         self._batch.destroy()

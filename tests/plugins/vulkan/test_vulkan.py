@@ -1,5 +1,7 @@
 """The Vulkan backend, beyond the conformance suite. Any validation message fails a test."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -69,25 +71,47 @@ def test_every_batch_ends_in_a_barrier_for_the_host_which_no_layer_checks(device
     assert barrier.dstAccessMask & vk.VK_ACCESS_HOST_READ_BIT
 
 
-def test_shared_memory_is_released_to_other_instances_and_acquired_from_them(device, monkeypatch):
-    spy, family, external = (
-        Spy(monkeypatch, "batch"),
-        device.stream().native.queue_family,
-        2**32 - 2,
-    )
+class Transfers:
+    """Calling it gives the transfers of ownership that have been recorded since the last call."""
 
-    def transfers():
-        calls, spy.calls = spy.calls, []
+    def __init__(self, device, monkeypatch, nbytes):
+        self._spy = Spy(monkeypatch, "batch")
+        family, external = device.stream().native.queue_family, 2**32 - 2
+        self._names = {(family, external, nbytes): "release", (external, family, nbytes): "acquire"}
+
+    def __call__(self):
+        calls, self._spy.calls = self._spy.calls, []
         found = [call[8] for call in calls if call[0] == "vkCmdPipelineBarrier" and call[7]]
-        return [(each.srcQueueFamilyIndex, each.dstQueueFamilyIndex, each.size) for each in found]
+        return [
+            self._names[each.srcQueueFamilyIndex, each.dstQueueFamilyIndex, each.size]
+            for each in found
+        ]
 
-    release, acquire = (family, external, 1024), (external, family, 1024)
+
+def test_shared_memory_is_released_to_other_instances_and_acquired_from_them(device, monkeypatch):
+    transfers = Transfers(device, monkeypatch, 1024)
     with hal.spawn(Service) as worker, hal.publish("model", np.ones(128), device=device):
-        assert transfers() == [release]
+        assert transfers() == ["release"]
         assert hal.attach("model", device=device).numpy().sum() == 128
-        assert transfers() == [acquire]
+        assert transfers() == ["acquire"]
         assert worker.call("echo", device.put(np.ones(128))).numpy().sum() == 128
-        assert transfers() == [release, acquire, acquire]  # the loan, and then the result
+        assert transfers() == ["release", "acquire", "acquire"]  # the loan, and then the result
+
+
+def test_a_tensor_stays_released_between_loans_unless_its_lender_uses_it(device, monkeypatch):
+    tensor = device.put(np.ones(1 << 20, "u1"))
+    with hal.spawn(Service) as worker:
+        total = functools.partial(worker.call, "evaluate", "x.numpy().sum()", tensor)
+        assert total() == total()  # the second moves it to memory that is lent in place
+        transfers, streams = Transfers(device, monkeypatch, 1 << 20), Spy(monkeypatch, "streams")
+        assert [total() for _ in range(3)] == [1 << 20] * 3
+        assert (transfers(), streams.count("vkQueueSubmit")) == ([], 0)
+        tensor.fill(2)
+        assert transfers() == ["acquire"]
+        assert total() == 2 << 20
+        assert transfers() == ["release"]
+        assert tensor.numpy().sum() == 2 << 20
+        assert transfers() == ["acquire"]
 
 
 def test_small_commands_are_submitted_in_batches_and_large_ones_at_once(device, monkeypatch):
