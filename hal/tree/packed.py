@@ -33,7 +33,7 @@ _recent: "deque[tuple[object, Plan]]" = deque(maxlen=4)
 class Plan:
     """The writer's side: all that trees with the same structure, dtypes and shapes share."""
 
-    __slots__ = ("description", "forms", "last_frame", "layout", "sizes")
+    __slots__ = ("__weakref__", "description", "forms", "layout", "sizes")
 
     def __init__(self, flat: Flat, specs: Iterable[Spec]) -> None:
         self.layout = Layout.of(specs)
@@ -47,8 +47,6 @@ class Plan:
         check_metadata(KEYS, len(self.description))
         #: Of the arrays, the outline and the layout.
         self.sizes = (self.layout.nbytes, len(outline), len(layout))
-        #: The bundle format keeps here what it last made of this plan.
-        self.last_frame: Any = None
 
 
 def plan_for(flat: Flat, specs: Iterable[Spec]) -> Plan:
