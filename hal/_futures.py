@@ -21,7 +21,7 @@ from typing import Any
 from hal._importing import import_late
 from hal._locks import RLock
 from hal._sleepers import Sleeper
-from hal._threads import Latch, new_mailbox, start_thread
+from hal._threads import Latch, new_mailbox, start_daemon
 from hal.errors import ClosedError
 
 _THREAD_NAME = "hal-futures"
@@ -212,7 +212,7 @@ class Completer:
         self._drained = Latch()
 
     def start(self) -> None:
-        start_thread(_THREAD_NAME, self._run)
+        start_daemon(_THREAD_NAME, self._run)
         self._started = True
 
     def complete(self, future: Pending, failed: bool, value: Any) -> None:

@@ -25,7 +25,7 @@ NAP_SECONDS = 0.25 if FREE_THREADED else math.inf
 _LONGEST_NAP_SECONDS = 30.0
 
 
-def start_thread(name: str, function: Callable[..., object], *arguments: Any) -> threading.Thread:
+def start_daemon(name: str, function: Callable[..., object], *arguments: Any) -> threading.Thread:
     thread = threading.Thread(target=function, args=arguments, name=name, daemon=True)
     try:
         start(thread)

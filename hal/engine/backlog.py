@@ -20,7 +20,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from hal._threads import start_thread
+from hal._threads import start_daemon
 from hal.engine.hazards import History, Progress
 
 #: A sequence of `hal.engine.blocks.Span`, which cannot be imported here without a cycle.
@@ -175,7 +175,7 @@ class Backlog:
                 self._grown = 0
             lane = Lane()
             # It cannot begin before the caller lets go of the lock.
-            start_thread("hal-callbacks", self._serve, key, lane)
+            start_daemon("hal-callbacks", self._serve, key, lane)
             self.lanes[key] = lane
         entry.number, entry.conflicts = next_number(), _conflicts(entry)
         self._callbacks += entry.is_callback

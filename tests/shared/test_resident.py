@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import hal
-from hal._threads import start_thread
+from hal._threads import start_daemon
 from hal.engine.blocks import shares_of
 from hal.testing.comparing import assert_same
 from support.forging import store
@@ -359,13 +359,13 @@ def test_an_interrupt_as_a_desk_starts_leaves_its_listener_to_one_thread(shm, mo
     is_serving, hang_up, ready = threading.Event(), hooks.hal_hang_up, hooks.hal_ready
 
     def interrupted(*arguments):
-        threads.append(start_thread(*arguments))
+        threads.append(start_daemon(*arguments))
         assert is_serving.wait(30)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(hooks, "hal_ready", lambda *given: is_serving.set() or ready(*given))
     monkeypatch.setattr(hooks, "hal_hang_up", lambda each: (hung_up.append(each), hang_up(each)))
-    monkeypatch.setattr("hal.shared.resident.desk.start_thread", interrupted)
+    monkeypatch.setattr("hal.shared.resident.desk.start_daemon", interrupted)
     monkeypatch.setattr("hal.shared.resident.desk._SLEEP_SECONDS", 600)
     with pytest.raises(KeyboardInterrupt):
         hal.publish("model", TREE, device=shm)

@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Callable, Mapping
 
-from hal._threads import start_thread
+from hal._threads import start_daemon
 from hal.errors import HalError, WorkerDiedError
 from hal.ipc.references.carrier import ReferenceLink
 from hal.ipc.wire.logs import Inlet
@@ -136,7 +136,7 @@ class Process:
             self.has_died = True
             on_death()
 
-        start_thread("hal-watcher", wait)
+        start_daemon("hal-watcher", wait)
 
     def kill(self) -> None:
         if self._popen.returncode is None:

@@ -13,7 +13,7 @@ from queue import Empty, SimpleQueue
 
 from hal._exiting import Stage, at_exit
 from hal._native import Lock
-from hal._threads import Latch, Race, start_thread
+from hal._threads import Latch, Race, start_daemon
 from hal.errors import ClosedError, HalError
 from hal.ipc.client import upkeep
 from hal.ipc.client.balancing import Balancer
@@ -63,7 +63,7 @@ class Supervisor:
 
     def launch(self, news: SimpleQueue[BaseException | None]) -> None:
         """`news` is given None once calls can be made, or else why they cannot."""
-        start_thread("hal-supervisor", self._run, news)
+        start_daemon("hal-supervisor", self._run, news)
 
     def undo_start(self) -> None:
         if self._start.is_won_by(self):

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from hal._importing import import_late
 from hal._native import Lock
-from hal._threads import NAP_SECONDS, new_mailbox, start_thread
+from hal._threads import NAP_SECONDS, new_mailbox, start_daemon
 from hal.ipc.server.batched import Batched
 from hal.ipc.server.batches import Batch
 from hal.ipc.server.replies import Job
@@ -48,7 +48,7 @@ class Agenda:
 
     def start(self) -> None:
         for _ in range(self.threads if self.threads > 1 else 0):
-            self._helpers.append(start_thread("hal-server", self._help))
+            self._helpers.append(start_daemon("hal-server", self._help))
 
     def has_thread(self, thread: threading.Thread) -> bool:
         return thread in self._helpers or (self._loop is not None and thread is self._loop.thread)

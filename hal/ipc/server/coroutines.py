@@ -6,7 +6,7 @@ import functools
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from typing import Any
 
-from hal._threads import FREE_THREADED, start_thread
+from hal._threads import FREE_THREADED, start_daemon
 from hal.ipc.server.batches import Batch
 from hal.ipc.server.cancelling import current
 from hal.ipc.server.replies import Job
@@ -29,7 +29,7 @@ class Loop:
         self._is_looking = False
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         self._loop, self._closing = self._runner.get_loop(), asyncio.Event()
-        self.thread = start_thread("hal-async", self._run)
+        self.thread = start_daemon("hal-async", self._run)
 
     def await_result(
         self, work: Job | Batch, coroutine: Coroutine[Any, Any, Any], take: Callable[[Any], bool]

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from hal._threads import Latch, Race, start_thread
+from hal._threads import Latch, Race, start_daemon
 from hal.errors import ClosedError
 from hal.ipc.server.door import Door, knock
 from hal.ipc.wire.board import STOPPING
@@ -53,7 +53,7 @@ class Service:
                     raise
                 news.put(error)
 
-        start_thread("hal-server", run)
+        start_daemon("hal-server", run)
         if (error := news.get()) is not None:
             raise error
 

@@ -11,7 +11,7 @@ import sys
 import threading
 from typing import Any
 
-from hal._threads import start_thread
+from hal._threads import start_daemon
 
 _READ_BYTES = 1 << 16
 _DRAIN_SECONDS = 1.0
@@ -69,7 +69,7 @@ class Inlet:
     def start(self) -> None:
         """Once the worker has its own copy of `writer`."""
         self._close_writer()
-        self._thread = start_thread("hal-logs", self._run)
+        self._thread = start_daemon("hal-logs", self._run)
 
     def close(self) -> None:
         """Once the worker has ended: wait for its last words."""

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from hal._locks import RLock
-from hal._threads import Race, start_thread
+from hal._threads import Race, start_daemon
 from hal.errors import AlreadyExistsError, ClosedError, HalError, NotFoundError
 from hal.plugin import Export
 from hal.plugin.discovery import host_hooks
@@ -39,7 +39,7 @@ class Desk:
             self._board = _post(id, self._address)
             if self._board is not None:
                 self._is_open = True
-                start_thread("hal-desk", self._serve, listener)
+                start_daemon("hal-desk", self._serve, listener)
                 return
         except BaseException:
             if self._race.is_won_by(_ITS_MAKER):
