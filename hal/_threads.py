@@ -105,10 +105,19 @@ class Latch:
             (waiter := threading.Lock()).acquire()
             self._waiters.append(waiter)
             if not self.is_set:
-                is_endless = timeout is None or timeout > threading.TIMEOUT_MAX
-                waiter.acquire(timeout=-1 if is_endless else max(timeout or 0, 0))
+                _sleep_on(waiter, math.inf if timeout is None else timeout)
             self._waiters.remove(waiter)
         return self.is_set
+
+
+def _sleep_on(waiter: Any, seconds: float) -> None:
+    """With no GIL, a lock spins before it sleeps, and sleeps through a Ctrl-C that came then."""
+    deadline = time.monotonic() + seconds
+    while seconds > NAP_SECONDS:
+        if waiter.acquire(timeout=NAP_SECONDS):
+            return
+        seconds = deadline - time.monotonic()
+    waiter.acquire(timeout=-1 if seconds > threading.TIMEOUT_MAX else max(seconds, 0))
 
 
 def _release(waiter: Any) -> None:

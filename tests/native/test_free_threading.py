@@ -1,5 +1,6 @@
 """Threads that share our objects. These hold on every build, and bite hardest with no GIL."""
 
+import _thread
 import asyncio
 import mmap
 import os
@@ -278,6 +279,21 @@ def test_threads_share_a_server_and_its_clients(clients):
 def test_threads_share_an_iterator(spawn):
     items = spawn(Mixed).call("count", 1000)
     assert sorted(n for some in together(lambda _: list(items)) for n in some) == list(range(1000))
+
+
+@pytest.mark.skipif(not FREE_THREADED, reason="with a GIL, a lock does not spin before it sleeps")
+@pytest.mark.usefixtures("ctrl_c_soon")
+@pytest.mark.timeout(20)
+def test_a_ctrl_c_that_does_not_wake_a_wait_still_ends_it(spawn, tmp_path):
+    future = spawn().submit("block", str(tmp_path))
+    timer = threading.Timer(0.1, _thread.interrupt_main)  # as if it came during the spin
+    try:
+        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            timer.start()
+            future.result()
+    finally:
+        (tmp_path / "go").touch()
+    future.result()
 
 
 def test_a_call_that_threads_race_to_cancel_either_runs_or_is_cancelled(spawn):
