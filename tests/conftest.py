@@ -6,7 +6,9 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
+from queue import SimpleQueue
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -19,6 +21,7 @@ pytest.register_assert_rewrite("support", "hal.testing")
 pytest_plugins = ["hal.testing.plugin"]
 
 from support.matrix import COLLECTED, is_unasked  # noqa: E402
+from support.processes import state_of, wait_until  # noqa: E402
 from support.service import Service  # noqa: E402
 from support.variants import VARIANTS, parameters, prepare  # noqa: E402
 
@@ -103,10 +106,27 @@ def shm_folder(monkeypatch):
 
 
 @pytest.fixture
-def ctrl_c_soon():
-    """Call it to have SIGINT arrive shortly. A shell starts background jobs with that ignored."""
+def assert_ctrl_c_ends():
+    """Make a call, and press Ctrl-C once it sleeps. A shell's background jobs would ignore that."""
+
+    def press_soon(cue, press):
+        cue.get()
+        time.sleep(0.05)
+        try:
+            wait_until(lambda: state_of(os.getpid()) == "S")
+        finally:
+            press()
+
+    def check(wait, *arguments, press=lambda: os.kill(os.getpid(), signal.SIGINT)):
+        cue = SimpleQueue()
+        (thread := threading.Thread(target=press_soon, args=(cue, press), daemon=True)).start()
+        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+            cue.put(None)
+            wait(*arguments)
+        thread.join()
+
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield lambda: threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
+    yield check
     signal.signal(signal.SIGINT, previous)
 
 

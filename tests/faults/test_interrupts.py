@@ -227,15 +227,13 @@ class Waits:
 
 
 @pytest.mark.parametrize("name", [name for name in vars(Waits) if name[0] != "_"])
-def test_ctrl_c_ends_a_wait_and_all_then_closes(name, tmp_path, ctrl_c_soon):
+def test_ctrl_c_ends_a_wait_and_all_then_closes(name, tmp_path, assert_ctrl_c_ends):
     before = set(threading.enumerate())
     with contextlib.ExitStack() as stack:
         waits = Waits(stack, tmp_path)
         try:
             wait = getattr(Waits, name)(waits)
-            with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-                ctrl_c_soon()
-                wait()
+            assert_ctrl_c_ends(wait)
         finally:
             waits.go()
     wait_until(lambda: set(threading.enumerate()) <= before)

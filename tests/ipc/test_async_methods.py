@@ -75,11 +75,9 @@ def test_a_method_hears_of_a_timeout_and_of_a_close(method, tmp_path):
         wait_until((tmp_path / "second/cancelled").exists)
 
 
-def test_a_method_hears_of_ctrl_c(model, tmp_path, ctrl_c_soon):
+def test_a_method_hears_of_ctrl_c(model, tmp_path, assert_ctrl_c_ends):
     model.ping()
-    ctrl_c_soon()
-    with pytest.raises(KeyboardInterrupt):
-        model.call("until_cancelled", str(tmp_path))
+    assert_ctrl_c_ends(model.call, "until_cancelled", str(tmp_path))
     assert model.call("echo", 1) == 1
     wait_until(lambda: model.stats().running == 0)
 

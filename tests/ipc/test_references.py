@@ -185,13 +185,11 @@ def test_a_tensor_stays_lent_past_a_timeout_until_the_late_reply(tmp_path):
         assert tensor.numpy().all()
 
 
-def test_cancelling_or_interrupting_a_call_ends_its_loan(spawn, tmp_path, ctrl_c_soon):
+def test_cancelling_or_interrupting_a_call_ends_its_loan(spawn, tmp_path, assert_ctrl_c_ends):
     worker = spawn(Borrower)
     with hal.open("shm") as device:
         tensors = [device.zeros(4, "u1") for _ in range(10)]
-        ctrl_c_soon()
-        with pytest.raises(KeyboardInterrupt):
-            worker.call("swap", tensors[0], 1, gate := str(tmp_path / "gate"))
+        assert_ctrl_c_ends(worker.call, "swap", tensors[0], 1, gate := str(tmp_path / "gate"))
         futures = [worker.submit("swap", tensor, 1, gate) for tensor in tensors[1:]]
         assert futures[-1].cancel()
         (tmp_path / "gate").touch()

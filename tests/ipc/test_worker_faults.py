@@ -98,13 +98,11 @@ def test_a_signal_handler_that_uses_the_worker_mid_call_does_not_deadlock(
     assert run_python(code) == outcome + "\n"
 
 
-def test_an_interrupted_call_that_was_still_queued_never_runs(spawn, tmp_path, ctrl_c_soon):
+def test_an_interrupted_call_that_was_still_queued_never_runs(spawn, tmp_path, assert_ctrl_c_ends):
     worker = spawn()
     for _ in range(8):
         worker.submit("block", str(tmp_path))
-    with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        ctrl_c_soon()
-        worker.call("keep", 1)
+    assert_ctrl_c_ends(worker.call, "keep", 1)
     (tmp_path / "go").touch()
     assert worker.call("all_kept") == []
 

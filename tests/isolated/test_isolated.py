@@ -60,7 +60,7 @@ def test_a_kernel_that_crashes_costs_only_the_device():
         assert other.put(np.ones(3)).numpy().sum() == 3
 
 
-def test_a_stopped_process_lets_a_wait_time_out_and_ctrl_c_in(ctrl_c_soon):
+def test_a_stopped_process_lets_a_wait_time_out_and_ctrl_c_in(assert_ctrl_c_ends):
     with hal.open("shm", isolated=True) as device:
         stream, tensor = device.stream(), device.zeros(4, "u4")
         os.kill(device.pid, signal.SIGSTOP)
@@ -68,9 +68,7 @@ def test_a_stopped_process_lets_a_wait_time_out_and_ctrl_c_in(ctrl_c_soon):
             tensor.fill(1, stream=stream)
             with pytest.raises(TimeoutError):
                 stream.synchronize(0.1)
-            ctrl_c_soon()
-            with pytest.raises(KeyboardInterrupt):
-                stream.synchronize()
+            assert_ctrl_c_ends(stream.synchronize)
         finally:
             os.kill(device.pid, signal.SIGCONT)
         assert tensor.numpy().all()

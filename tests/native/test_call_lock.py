@@ -47,7 +47,7 @@ def test_its_owner_may_take_it_again_and_alone_may_release_it():
     assert on_another_thread(try_it) == (False, True)
 
 
-def test_ctrl_c_ends_a_wait_for_it_and_leaves_it_sound(ctrl_c_soon):
+def test_ctrl_c_ends_a_wait_for_it_and_leaves_it_sound(assert_ctrl_c_ends):
     lock, is_held, may_go = Lock(), threading.Event(), threading.Event()
 
     def hold():
@@ -58,9 +58,7 @@ def test_ctrl_c_ends_a_wait_for_it_and_leaves_it_sound(ctrl_c_soon):
     (holder := threading.Thread(target=hold)).start()
     is_held.wait()
     try:
-        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-            ctrl_c_soon()
-            lock.acquire()
+        assert_ctrl_c_ends(lock.acquire)
     finally:
         may_go.set()
     assert on_another_thread(lock.acquire)

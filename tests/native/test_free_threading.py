@@ -282,15 +282,11 @@ def test_threads_share_an_iterator(spawn):
 
 
 @pytest.mark.skipif(not FREE_THREADED, reason="with a GIL, a lock does not spin before it sleeps")
-@pytest.mark.usefixtures("ctrl_c_soon")
 @pytest.mark.timeout(20)
-def test_a_ctrl_c_that_does_not_wake_a_wait_still_ends_it(spawn, tmp_path):
+def test_a_ctrl_c_that_does_not_wake_a_wait_still_ends_it(spawn, tmp_path, assert_ctrl_c_ends):
     future = spawn().submit("block", str(tmp_path))
-    timer = threading.Timer(0.1, _thread.interrupt_main)  # as if it came during the spin
     try:
-        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-            timer.start()
-            future.result()
+        assert_ctrl_c_ends(future.result, press=_thread.interrupt_main)  # as if during the spin
     finally:
         (tmp_path / "go").touch()
     future.result()

@@ -201,11 +201,9 @@ def test_a_late_reply_is_dropped_and_the_connection_goes_on(tmp_path, threads):
         client.close()
 
 
-def test_ctrl_c_abandons_one_call(server, tmp_path, ctrl_c_soon):
+def test_ctrl_c_abandons_one_call(server, tmp_path, assert_ctrl_c_ends):
     with hal.connect("service") as client:
-        ctrl_c_soon()
-        with pytest.raises(KeyboardInterrupt):
-            client.call("block", str(tmp_path), "late")
+        assert_ctrl_c_ends(client.call, "block", str(tmp_path), "late")
         (tmp_path / "go").touch()
         assert client.call("echo", "fresh") == "fresh"
 

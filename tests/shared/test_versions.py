@@ -154,11 +154,9 @@ def test_threads_share_a_watch_and_closing_it_ends_their_sleep(monkeypatch):
     assert got.count(None) == 3
 
 
-def test_ctrl_c_ends_the_sleep(ctrl_c_soon):
+def test_ctrl_c_ends_the_sleep(assert_ctrl_c_ends):
     watch = hal.watch("policy")
-    with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        ctrl_c_soon()
-        watch.next()
+    assert_ctrl_c_ends(watch.next)
     publish(1)
     assert watch.next()["step"] == 1
 

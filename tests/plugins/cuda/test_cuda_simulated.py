@@ -41,27 +41,23 @@ def test_the_simulator_catches_a_removed_event_wait(machine, gpu, monkeypatch, s
     machine.finish()  # what the core wrongly believes to be over
 
 
-def test_a_wait_times_out_and_lets_ctrl_c_in(machine, gpu, ctrl_c_soon):
+def test_a_wait_times_out_and_lets_ctrl_c_in(machine, gpu, assert_ctrl_c_ends):
     stream, tensor = gpu.stream(), gpu.empty(4, "u1")
     machine.is_stalled = True
     tensor.fill(1, stream=stream)
     with pytest.raises(TimeoutError):
         stream.synchronize(0.03)
-    ctrl_c_soon()
-    with pytest.raises(KeyboardInterrupt):
-        stream.synchronize()
+    assert_ctrl_c_ends(stream.synchronize)
     machine.is_stalled = False
     assert tensor.numpy().all()
 
 
-def test_ctrl_c_ends_a_wait_for_another_librarys_streams(machine, gpu, ctrl_c_soon):
+def test_ctrl_c_ends_a_wait_for_another_librarys_streams(machine, gpu, assert_ctrl_c_ends):
     tensor = gpu.zeros(4, "u1")
     assert tensor.__cuda_array_interface__
     machine.is_stalled = True
     gpu.zeros(4, "u1")
-    ctrl_c_soon()
-    with pytest.raises(KeyboardInterrupt):
-        tensor.numpy()
+    assert_ctrl_c_ends(tensor.numpy)
 
 
 def test_commands_do_not_wait_for_the_gpu(machine, gpu, second):

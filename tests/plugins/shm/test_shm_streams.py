@@ -70,14 +70,12 @@ def test_a_kernel_that_waits_for_its_own_stream_fails_instead_of_hanging(device)
         stream.synchronize()
 
 
-def test_ctrl_c_ends_a_wait_and_harms_nothing(device, gate, ctrl_c_soon):
+def test_ctrl_c_ends_a_wait_and_harms_nothing(device, gate, assert_ctrl_c_ends):
     kernel, _, release = gate
     stream, tensor = device.stream(), device.zeros(4 << 20, "u1")
     stream.launch(kernel, 1, writes=tensor)
     for wait in (stream.synchronize, tensor.numpy, device.close):
-        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-            ctrl_c_soon()
-            wait()
+        assert_ctrl_c_ends(wait)
     release.set()
     tensor.fill(2)
     assert tensor.numpy().min() == 2

@@ -311,7 +311,7 @@ def test_malformed_spirv_never_reaches_the_driver(device, monkeypatch):
     assert spy.calls == []
 
 
-def test_ctrl_c_gets_into_a_wait_in_the_driver(device, monkeypatch, ctrl_c_soon):
+def test_ctrl_c_gets_into_a_wait_in_the_driver(device, monkeypatch, assert_ctrl_c_ends):
     stream = device.stream()
     device.zeros(4, "u4", stream=stream)
     backend_stream = inner_of(stream).timeline.handle
@@ -320,9 +320,7 @@ def test_ctrl_c_gets_into_a_wait_in_the_driver(device, monkeypatch, ctrl_c_soon)
         patch.setattr(backend_stream, "reached", lambda value, limit: reached(value + 1, limit))
         with pytest.raises(TimeoutError):
             stream.synchronize(0.01)
-        with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-            ctrl_c_soon()
-            stream.synchronize()
+        assert_ctrl_c_ends(stream.synchronize)
     stream.synchronize()
 
 
