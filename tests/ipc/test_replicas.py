@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -64,6 +65,19 @@ def test_calls_do_not_stay_behind_a_stuck_one(model, tmp_path):
     (tmp_path / "a/go").touch()
     assert [future.result()[-1] for future in futures] == list(range(1, 61))
     assert (first.done(), second.done()) == (True, False)
+
+
+def test_the_result_of_a_call_that_had_to_wait_is_not_kept(model, tmp_path, monkeypatch):
+    for name in "ab":
+        started(model, "block", tmp_path / name)
+    future = model.submit("full", 1 << 17, 1)
+    time.sleep(0.1)  # for the balancer to find it waiting, at what will be its last look
+    monkeypatch.setattr("hal.ipc.client.balancing.monotonic", lambda: 0)
+    for name in "ab":
+        (tmp_path / name / "go").touch()
+    result = weakref.ref(future.result())
+    del future
+    wait_until(lambda: result() is None)
 
 
 def test_a_blocking_call_leaves_a_replica_that_is_stopped(model):

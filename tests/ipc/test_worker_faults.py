@@ -7,13 +7,14 @@ import signal
 import sys
 import threading
 import time
+import weakref
 
 import numpy as np
 import pytest
 
 import hal
 from hal._facade import inner_of
-from hal.ipc.client import upkeep
+from hal.ipc.client import deadlines, upkeep
 from support.interrupts import may_be_interrupted
 from support.processes import background_python, is_running, run_python, wait_until
 from support.service import Service
@@ -203,6 +204,18 @@ def test_a_timeout_kills_the_worker(spawn, blocking):
     assert not is_running(worker.pid)
     with pytest.raises(hal.WorkerDiedError, match="timed out"):
         worker.call("echo", 1)
+
+
+def test_the_result_of_a_call_that_was_all_but_overdue_is_not_kept(spawn, monkeypatch, tmp_path):
+    def overdue_only_once(driver, is_shared):
+        if late := [] if (tmp_path / "go").exists() else list(driver.calls.in_flight.values()):
+            (tmp_path / "go").touch()
+        return late, 1.0
+
+    worker = spawn()
+    monkeypatch.setattr(deadlines, "overdue", overdue_only_once)
+    result = weakref.ref(worker.submit("block", str(tmp_path), np.zeros(1 << 17)).result())
+    wait_until(lambda: result() is None)
 
 
 def test_a_stopped_worker_times_out_and_the_next_call_gets_its_own_answer(spawn):

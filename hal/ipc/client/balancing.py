@@ -1,5 +1,6 @@
 """Moving calls that have not begun from one replica to another, by their tickets."""
 
+import weakref
 from collections.abc import Iterator
 from math import inf
 from time import monotonic
@@ -21,7 +22,7 @@ class Balancer:
         self._next_look = 0.0
         #: The first call that waits. Since when it has, with this replica finishing none; and how
         #: many calls each had finished then.
-        self._oldest: Call | None = None
+        self._oldest: weakref.ref[Call] | None = None
         self._since = 0.0
         self._finished: dict[Driver, float] = {}
 
@@ -59,8 +60,8 @@ class Balancer:
         with driver.lock:
             is_ticking = driver.gauge.get(TICKING) > 0
             # Calls that an idle replica has gathered are only waiting for their batch.
-            oldest = next(self._movable(is_ticking), None)
-            if oldest is not self._oldest or self._finished.get(driver) != finished[driver]:
+            oldest = next(map(weakref.ref, self._movable(is_ticking)), None)
+            if oldest != self._oldest or self._finished.get(driver) != finished[driver]:
                 self._finished, self._oldest, self._since = finished, oldest, now
             target = min([each for each in drivers if each is not driver], key=Driver.cost)
             if oldest is None or (cost := target.cost()) >= LAGGING:

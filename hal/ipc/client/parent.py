@@ -5,6 +5,7 @@ import copy
 import logging
 import math
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -50,8 +51,8 @@ class Parent(Supervisor):
         self._fruitless_starts = 0
         #: Where its process's comings and goings are shown.
         self._gauge = self.driver.gauge
-        #: The call for which it is about to be killed.
-        self._overdue: Call | None = None
+        #: The call for which it is about to be killed, unless the reply comes first.
+        self._overdue: weakref.ref[Call] | None = None
 
     def _abort(self) -> None:
         super()._abort()
@@ -68,7 +69,7 @@ class Parent(Supervisor):
         for call in late:
             slot = call.slot
             if call.grace or slot is None or not slot.envelope.is_gentle:
-                self._overdue = call
+                self._overdue = weakref.ref(call)
                 return 0
             overrun = time.monotonic() - (slot.envelope.since or math.inf) - call.timeout
             call.grace = max(overrun, 0) + deadlines.GRACE_SECONDS
@@ -176,7 +177,7 @@ class Parent(Supervisor):
     def _lose(self, link: ReferenceLink, error: HalError | None) -> None:
         process, driver = self._process, self.driver
         assert process is not None
-        overdue, self._overdue = self._overdue if error is None else None, None
+        overdue = self._overdue() if self._overdue and error is None else None
         self._gauge.put(dials.IS_READY, False)
         process.end(0 if error is None else _DEATH_GRACE_SECONDS)
         self._process = None

@@ -24,6 +24,7 @@ cdef class Call:
     cdef public bint is_pinned
     cdef public Py_ssize_t nbytes
     cdef public double timeout, grace, since
+    cdef object __weakref__
 
 
 @cython.final

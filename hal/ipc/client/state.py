@@ -65,6 +65,8 @@ class Inflow:
 
 
 class Call:
+    """It holds its result. So whatever may outlast it refers to it weakly."""
+
     def __init__(self, kind: int, name: bytes, packed: Any, nbytes: int, references: Any) -> None:
         self.state = NEW
         self.kind, self.name, self.references = kind, name, references
