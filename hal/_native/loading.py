@@ -18,6 +18,7 @@ from hal.config import switch
 _HERE = os.path.dirname(__file__)
 _ROOT = os.path.dirname(os.path.dirname(_HERE))
 _REBUILD = "Install a C compiler and Python's headers, then install plughal again."
+_IN_PLACE = "Start Python in another folder, or run `pip install -e .` there, with a C compiler."
 
 
 class _Finder:
@@ -40,6 +41,8 @@ def load_core() -> str | None:
     try:
         core: Any = importlib.import_module("hal._native.core")
     except ModuleNotFoundError:
+        if os.path.exists(os.path.join(_ROOT, "setup.py")):
+            return f"it was not built in the clone that hal was imported from, {_ROOT}. {_IN_PLACE}"
         return f"it was not built for this Python. {_REBUILD}"
     except ImportError as error:
         return f"{error}. Install a release of plughal that fits."

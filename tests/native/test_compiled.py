@@ -46,6 +46,15 @@ def test_the_setting_chooses_the_core(built, monkeypatch):
         assert run_python(code) == printed
 
 
+def remove_the_core(root):
+    next(root.glob("hal/_native/core.*.so")).unlink()
+
+
+def make_it_a_clone(root):
+    remove_the_core(root)
+    (root / "setup.py").touch()
+
+
 def change_a_source(root):
     """A typed module, if this build compiles those."""
     (root / ("hal/_native/walking.pxi" if FREE_THREADED else "hal/ipc/wire/link.py")).write_text(
@@ -61,11 +70,12 @@ def rename_a_term(root):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (lambda root: next(root.glob("hal/_native/core.*.so")).unlink(), "Install a C compiler"),
+        (remove_the_core, "Install a C compiler"),
+        (make_it_a_clone, "Start Python in another folder"),
         (change_a_source, f"{'walking.pxi' if FREE_THREADED else 'link.py'} has changed"),
         (rename_a_term, "sources have changed"),
     ],
-    ids=["missing", "stale", "renamed"],
+    ids=["missing", "clone", "stale", "renamed"],
 )
 def test_a_core_that_is_missing_or_stale_is_not_used(built, tmp_path, monkeypatch, change, reason):
     for package in (hal, plughal_shm):
