@@ -18,7 +18,7 @@ from hal.config import switch
 _HERE = os.path.dirname(__file__)
 _ROOT = os.path.dirname(os.path.dirname(_HERE))
 _REBUILD = "Install a C compiler and Python's headers, then install plughal again."
-_IN_PLACE = "Start Python in another folder, or run `pip install -e .` there, with a C compiler."
+_IN_PLACE = "Start Python in another folder, or build it in the clone with `pip install -e .`."
 
 
 class _Finder:
