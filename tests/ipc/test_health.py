@@ -5,7 +5,6 @@ import gc
 import os
 import signal
 import time
-from pathlib import Path
 
 import pytest
 
@@ -13,7 +12,7 @@ import hal
 from hal.ipc.client.stats import stats_of
 from hal.ipc.wire.board import Board, Terms
 from support.models import Model, endpoint_of, started
-from support.processes import background_python, is_running, wait_until
+from support.processes import background_python, is_running, state_of, wait_until
 
 EVERY_WAY = pytest.mark.parametrize("way", ["worker", "replicas", "server", "fleet"])
 
@@ -49,7 +48,7 @@ def test_a_ping_fails_for_a_process_that_is_stopped_or_dead(way, is_busy, tmp_pa
         if is_busy:
             started(model, "block", tmp_path)
         os.kill(model.pid, signal.SIGSTOP)
-        wait_until(lambda: ") T" in Path(f"/proc/{model.pid}/stat").read_text())
+        wait_until(lambda: state_of(model.pid) == "T")
         with pytest.raises(hal.CallTimeoutError, match="no life"):
             model.ping(timeout=0.05)
         assert model.stats().running == is_busy

@@ -208,8 +208,10 @@ def test_a_timeout_kills_the_worker(spawn, blocking):
 
 def test_the_result_of_a_call_that_was_all_but_overdue_is_not_kept(spawn, monkeypatch, tmp_path):
     def overdue_only_once(driver, is_shared):
-        if late := [] if (tmp_path / "go").exists() else list(driver.calls.in_flight.values()):
-            (tmp_path / "go").touch()
+        late = list(driver.calls.in_flight.values())
+        if not late or (tmp_path / "go").exists():
+            return [], 1.0
+        (tmp_path / "go").touch()
         return late, 1.0
 
     worker = spawn()

@@ -6,14 +6,13 @@ import math
 import os
 import threading
 import time
-from pathlib import Path
 
 import pytest
 
 import hal
 from hal.plugin import Descriptor, Export
 from plughal_shm import ShmBackend, lanes, system
-from support.processes import background_python, wait_until
+from support.processes import background_python, state_of, wait_until
 
 pytestmark = pytest.mark.core
 shm = ShmBackend()
@@ -99,10 +98,6 @@ def note_sleeps(endpoint, monkeypatch):
     sleeps, sleep = [], endpoint.sleep
     monkeypatch.setattr(endpoint, "sleep", lambda timeout: sleeps.append(timeout) or sleep(timeout))
     return sleeps
-
-
-def is_asleep(pid):
-    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "S"
 
 
 def numbered(number):
@@ -198,7 +193,7 @@ def test_a_call_to_a_polling_worker_rings_no_bell(spawn):
 def test_a_sleeping_peer_is_woken_by_one_write(listening):
     with peer(listening, ECHO) as (process, channel):
         for number in range(5):
-            wait_until(lambda: is_asleep(process.pid))
+            wait_until(lambda: state_of(process.pid) == "S")
             with reads_and_writes() as counts:
                 shm.hal_send(channel, numbered(number), ())
             assert counts == {"reads": 0, "writes": 1}
